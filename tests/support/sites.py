@@ -15,7 +15,7 @@ from fedlab.clients.app import Hosts, client_app
 from fedlab.clients.store import DiskStore
 from fedlab.core import wire
 from fedlab.deploy import membership
-from fedlab.deploy.kits import Address, SiteKit
+from fedlab.deploy.kits import Address, ServerKit, SiteKit
 from fedlab.runner import new_job, resumed_job
 from fedlab.server.app import server_app
 
@@ -69,8 +69,11 @@ class Sites:
     """`faults[name, exchange]` is called with the sites, the name and the request."""
 
     def __init__(self, folder):
-        self.folder, self.data = folder, write_tables(folder / "data")
-        self.server = membership.found(folder / "kits", Address("localhost", 1), NAMES, 2)
+        self.folder, self.data = folder, folder / "data"
+        if not (folder / "kits").exists():
+            write_tables(self.data)
+            membership.found(folder / "kits", Address("localhost", 1), NAMES, 2)
+        self.server = ServerKit(folder / "kits" / "server")
         self.kits = {name: SiteKit(membership.site_folder(self.server, name)) for name in NAMES}
         self.apps = {name: client_app(Hosts()) for name in NAMES}
         self.sessions, self.offline, self.faults = dict.fromkeys(NAMES, "0"), set(), {}
