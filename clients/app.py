@@ -10,12 +10,12 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.base.process import tune_process
 from fedlab.core import wire
-from fedlab.core.codec import Tree
 from fedlab.core.config import validate
 from fedlab.core.engine import LostState, Store
-from fedlab.core.errors import InputError
-from fedlab.core.process import tune_process
 from fedlab.core.run_folder import is_disk_full
 from fedlab.core.workload import Node
 

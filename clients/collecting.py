@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlab.core.codec import Tree
+from fedlab.base.codec import Tree
+from fedlab.base.randomness import seeded_torch
 from fedlab.core.data.rows import Pool, Rows
 from fedlab.core.data.schema import Schema
 from fedlab.core.learning import LearningExperiment
-from fedlab.core.randomness import seeded_torch
 from fedlab.core.tasks import Task
 from fedlab.core.updates import Dropped, Metrics, Stack
 from fedlab.core.workload import Client, ClientHalf, Request, shard_step

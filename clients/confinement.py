@@ -8,8 +8,8 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
+from fedlab.base.errors import InputError
 from fedlab.core import registry, user_code
-from fedlab.core.errors import InputError
 from fedlab.core.settings import Settings, absolute, check_compatible
 from fedlab.core.workload import Experiment
 

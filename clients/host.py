@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from fedlab.core.codec import Tree, size_in_bytes
+from fedlab.base.codec import Tree, size_in_bytes
+from fedlab.base.errors import InputError, RunError
+from fedlab.base.tensors import Tensors
 from fedlab.core.engine import LostState, Store
-from fedlab.core.errors import InputError, RunError
 from fedlab.core.run_folder import is_disk_full
-from fedlab.core.tensors import Tensors
 from fedlab.core.updates import Dropped, Reply, Shapes, Stack, Update, shapes_of
 from fedlab.core.workload import Client, Experiment, Node, Request
 

@@ -21,8 +21,8 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from fedlab.core.errors import InputError
-from fedlab.core.text import read_bytes, read_text
+from fedlab.base.errors import InputError
+from fedlab.base.text import read_bytes, read_text
 from fedlab.core.workload import Node
 
 KEY_BYTES = 32

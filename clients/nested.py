@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedlab.core.codec import Tree
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
 from fedlab.core.data.rows import dense
 from fedlab.core.data.schema import Schema
-from fedlab.core.errors import InputError
 from fedlab.core.updates import Dropped, Stack
 from fedlab.core.workload import Client, Request, shard_step
 

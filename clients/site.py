@@ -11,10 +11,10 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Context
 
-from fedlab.core.codec import Tree
-from fedlab.core.errors import InputError
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.base.process import tune_process
 from fedlab.core.learning import LearningExperiment
-from fedlab.core.process import tune_process
 from fedlab.core.run_folder import write_atomically
 from fedlab.core.updates import Reply
 from fedlab.core.workload import Node

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedlab.base.codec import Tree, pack, size_in_bytes, unpack
 from fedlab.core.checkpoint import seal, unseal
-from fedlab.core.codec import Tree, pack, size_in_bytes, unpack
 from fedlab.core.engine import LostState
 
 FILE_NAME = "clients.sqlite"

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.core.codec import Tree
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.base.tensors import Tensors
 from fedlab.core.data.rows import Pool, Rows
 from fedlab.core.data.schema import Schema
 from fedlab.core.data.source import ClientData
-from fedlab.core.errors import InputError
 from fedlab.core.learning import SupervisedExperiment
 from fedlab.core.metrics.scorer import Scorer, has_few
 from fedlab.core.scoring import WITHHELD
-from fedlab.core.tensors import Tensors
 from fedlab.core.updates import Dropped, Stack, Update
 from fedlab.core.workload import Client, Node, Request, shard_step, step
 

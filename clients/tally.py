@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedlab.base.tensors import Tensors
 from fedlab.core.data.rows import Pool, Rows, dense
 from fedlab.core.metrics.metric import Penalty
 from fedlab.core.models.model import Network
-from fedlab.core.tensors import Tensors
 
 from .training.evaluation import BLOCK_ROWS
 

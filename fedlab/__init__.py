@@ -9,7 +9,7 @@ if not (Path(__file__).parent / "server").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
-    from .core.errors import InputError, RunError
+    from .base.errors import InputError, RunError
     from .policy import Policy, load_policy
     from .predictor import predict
     from .results import Results, load

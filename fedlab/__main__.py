@@ -1,3 +1,3 @@
-from .cli import main
+from fedlab.cli import main
 
 main()

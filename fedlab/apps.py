@@ -7,14 +7,14 @@ from pathlib import Path
 
 from flwr.app import Context
 
-from .clients.app import client_app, process_host
-from .core.config import in_bundle
-from .core.errors import InputError, RunError
-from .deploy.fitting import BAD_INPUT, fit_to_sites
-from .deploy.kits import KIT_VARIABLE, ServerKit
-from .runner import new_job, resumed_job
-from .server.app import server_app
-from .server.job import Job
+from fedlab.base.errors import InputError, RunError
+from fedlab.clients.app import client_app, process_host
+from fedlab.core.config import in_bundle
+from fedlab.deploy.fitting import BAD_INPUT, fit_to_sites
+from fedlab.deploy.kits import KIT_VARIABLE, ServerKit
+from fedlab.runner import new_job, resumed_job
+from fedlab.server.app import server_app
+from fedlab.server.job import Job
 
 
 @contextmanager

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from scipy.sparse import issparse
 
-from .core.bandit import exploration
-from .core.bandit.experiment import BanditExperiment
-from .core.bandit.offline import LogsExperiment
-from .core.bandit.saved import POLICY_FILE
-from .core.config import load_experiment
-from .core.data.names import number_name, recode
-from .core.data.rows import unit_rows
-from .core.data.table import Table
-from .core.errors import InputError
-from .core.run_folder import RunFolder
-from .trained import TrainedModel
+from fedlab.base.errors import InputError
+from fedlab.core.bandit import exploration
+from fedlab.core.bandit.experiment import BanditExperiment
+from fedlab.core.bandit.offline import LogsExperiment
+from fedlab.core.bandit.saved import POLICY_FILE
+from fedlab.core.config import load_experiment
+from fedlab.core.data.names import number_name, recode
+from fedlab.core.data.rows import unit_rows
+from fedlab.core.data.table import Table
+from fedlab.core.run_folder import RunFolder
+from fedlab.trained import TrainedModel
 
 
 class Policy:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .core.config import load_experiment
-from .core.data.files import read_column, read_inputs
-from .core.data.rows import select
-from .core.errors import InputError, suggest
-from .core.learning import SupervisedExperiment
-from .core.run_folder import RunFolder
-from .trained import TrainedModel
+from fedlab.base.errors import InputError, suggest
+from fedlab.core.config import load_experiment
+from fedlab.core.data.files import read_column, read_inputs
+from fedlab.core.data.rows import select
+from fedlab.core.learning import SupervisedExperiment
+from fedlab.core.run_folder import RunFolder
+from fedlab.trained import TrainedModel
 
 if TYPE_CHECKING:
     from pandas import DataFrame

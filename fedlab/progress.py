@@ -10,10 +10,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from .core.run_folder import RunFolder
-from .core.updates import Metrics
-from .core.workload import Experiment
-from .server.job import Observer
+from fedlab.core.run_folder import RunFolder
+from fedlab.core.updates import Metrics
+from fedlab.core.workload import Experiment
+from fedlab.server.job import Observer
 
 SECONDS_BETWEEN_LINES = 2.0
 

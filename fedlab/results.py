@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from .core.errors import InputError
-from .core.run_folder import RunFolder
-from .core.scoring import CLIENTS_FILE, PLOTS_FILE
+from fedlab.base.errors import InputError
+from fedlab.core.run_folder import RunFolder
+from fedlab.core.scoring import CLIENTS_FILE, PLOTS_FILE
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -7,21 +7,21 @@ from pathlib import Path
 
 from flwr.app import Context, RecordDict
 
-from .clients.app import engine_app
-from .clients.store import BufferedStore, DiskStore
-from .core import registry
-from .core.config import Override, Source, flatten, load_experiment, to_raw
-from .core.engine import Engine, Nodes
-from .core.errors import InputError
-from .core.run_folder import RunFolder
-from .core.updates import Metrics
-from .core.workload import Experiment
-from .progress import progress
-from .report import ReportWriter
-from .report.trackers import Callback, TensorBoard
-from .results import Results, load
-from .server.app import server_app
-from .server.job import Job, Observer
+from fedlab.base.errors import InputError
+from fedlab.clients.app import engine_app
+from fedlab.clients.store import BufferedStore, DiskStore
+from fedlab.core import registry
+from fedlab.core.config import Override, Source, flatten, load_experiment, to_raw
+from fedlab.core.engine import Engine, Nodes
+from fedlab.core.run_folder import RunFolder
+from fedlab.core.updates import Metrics
+from fedlab.core.workload import Experiment
+from fedlab.progress import progress
+from fedlab.report import ReportWriter
+from fedlab.report.trackers import Callback, TensorBoard
+from fedlab.results import Results, load
+from fedlab.server.app import server_app
+from fedlab.server.job import Job, Observer
 
 MAX_WORKERS = 4096
 

@@ -3,13 +3,13 @@
 from contextlib import closing
 from functools import cached_property
 
-from .clients.store import DiskStore
-from .core import checkpoint
-from .core.data.schema import Schema
-from .core.errors import InputError
-from .core.learning import LearningExperiment
-from .core.models.model import Network
-from .core.run_folder import RunFolder
+from fedlab.base.errors import InputError
+from fedlab.clients.store import DiskStore
+from fedlab.core import checkpoint
+from fedlab.core.data.schema import Schema
+from fedlab.core.learning import LearningExperiment
+from fedlab.core.models.model import Network
+from fedlab.core.run_folder import RunFolder
 
 
 class TrainedModel:

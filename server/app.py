@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedlab.core.process import tuned_process
+from fedlab.base.process import tuned_process
 
 from .job import Job
 from .loop import Loop

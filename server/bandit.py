@@ -3,9 +3,9 @@
 from pathlib import Path
 from statistics import fmean
 
+from fedlab.base.codec import Tree
 from fedlab.core.bandit.experiment import BanditExperiment
 from fedlab.core.bandit.saved import SavedPolicy, starting_at, write_policy
-from fedlab.core.codec import Tree
 from fedlab.core.data.schema import Schema
 from fedlab.core.updates import Metrics
 from fedlab.core.workload import Federation

@@ -1,6 +1,6 @@
 """The server half for clients that make their own rows."""
 
-from fedlab.core.codec import Tree
+from fedlab.base.codec import Tree
 from fedlab.core.updates import Metrics
 from fedlab.core.workload import Federation
 

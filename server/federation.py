@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
+from fedlab.base.codec import Tree, size_in_bytes
+from fedlab.base.errors import RunError
 from fedlab.core import wire
 from fedlab.core.checkpoint import Checkpoint
-from fedlab.core.codec import Tree, size_in_bytes
-from fedlab.core.errors import RunError
 from fedlab.core.updates import Reply, Update, shapes_of
 from fedlab.core.workload import Call
 

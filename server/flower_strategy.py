@@ -10,25 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import (
-    Array,
-    ArrayRecord,
-    ConfigRecord,
-    Error,
-    Message,
-    MetricRecord,
-    RecordDict,
-)
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 from flwr.supercore.task_identity import TaskIdentity  # private, but `Message` needs it
 
+from fedlab.base.errors import InputError, RunError
+from fedlab.base.randomness import key, seeded_torch
+from fedlab.base.tensors import Groups, Tensors
 from fedlab.core import wire
-from fedlab.core.errors import InputError, RunError
 from fedlab.core.flower import CLIPS_ON_CLIENTS, FlowerStrategy
 from fedlab.core.learning import LearningExperiment
-from fedlab.core.randomness import key, seeded_torch
-from fedlab.core.tensors import Groups, Tensors
 from fedlab.core.updates import Metrics, Reply, Update
 from fedlab.core.workload import Call, Federation
 

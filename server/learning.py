@@ -6,14 +6,14 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from fedlab.core.codec import Tree, size_in_bytes
+from fedlab.base.codec import Tree, size_in_bytes
+from fedlab.base.errors import RunError
+from fedlab.base.randomness import generator
+from fedlab.base.tensors import Groups, Tensors, is_finite
 from fedlab.core.data.census import agree_on_schema
 from fedlab.core.data.schema import Schema
-from fedlab.core.errors import RunError
 from fedlab.core.learning import LearningExperiment
 from fedlab.core.models.model import Network
-from fedlab.core.randomness import generator
-from fedlab.core.tensors import Groups, Tensors, is_finite
 from fedlab.core.transform import COUNTED, Aggregate, Scene, transforms_of
 from fedlab.core.updates import Metrics, Reply, shapes_of
 from fedlab.core.workload import Call, Federation, ServerHalf

@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from fedlab.base.codec import Tree
 from fedlab.core.bandit.estimators import ESTIMATES, estimates
 from fedlab.core.bandit.offline import LogsExperiment
 from fedlab.core.bandit.saved import SavedPolicy, starting_at, write_policy
-from fedlab.core.codec import Tree
 from fedlab.core.config import table
 from fedlab.core.data.schema import Schema
 from fedlab.core.metrics.metric import Line, Plot, write_plots

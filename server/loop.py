@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from flwr.serverapp import Grid
 
+from fedlab.base.errors import InputError, RunError
 from fedlab.core import checkpoint
 from fedlab.core.checkpoint import Checkpoint
 from fedlab.core.config import to_toml
-from fedlab.core.errors import InputError, RunError
 from fedlab.core.run_folder import is_disk_full, write_atomically
 from fedlab.core.updates import Metrics
 from fedlab.core.workload import Experiment, Referee

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from Crypto.Protocol.SecretSharing import Shamir
 
-from fedlab.core.codec import Tree
-from fedlab.core.errors import RunError
+from fedlab.base.codec import Tree
+from fedlab.base.errors import RunError
+from fedlab.base.tensors import Tensors
 from fedlab.core.masking import STEP, PairwiseMasking
-from fedlab.core.tensors import Tensors
 from fedlab.core.transform import Turn
 from fedlab.core.updates import Reply
 from fedlab.core.workload import Call

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedlab.core.codec import Tree
-from fedlab.core.errors import InputError, RunError
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError, RunError
+from fedlab.base.tensors import Groups, Tensors
 from fedlab.core.models.model import Network
-from fedlab.core.tensors import Groups, Tensors
 from fedlab.core.transform import Scene
 from fedlab.core.updates import Metrics, Reply, Shapes, shapes_of
 from fedlab.core.workload import Call, Federation

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError, RunError
 from fedlab.core import wire
-from fedlab.core.codec import Tree
 from fedlab.core.config import to_raw
 from fedlab.core.engine import LostState
-from fedlab.core.errors import InputError, RunError
 
 from .job import Job
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fedlab.base.codec import Tree, leaves
+from fedlab.base.errors import InputError, RunError
 from fedlab.core import checkpoint
 from fedlab.core.checkpoint import Checkpoint
-from fedlab.core.codec import Tree, leaves
 from fedlab.core.engine import LostState
-from fedlab.core.errors import InputError, RunError
 from fedlab.core.run_folder import RunFolder
 
 from .nodes import NodeNetwork

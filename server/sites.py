@@ -13,10 +13,10 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedlab.base.codec import Tree, pack, unpack
+from fedlab.base.errors import InputError, RunError
 from fedlab.core import wire
 from fedlab.core.checkpoint import seal, unseal
-from fedlab.core.codec import Tree, pack, unpack
-from fedlab.core.errors import InputError, RunError
 from fedlab.core.run_folder import write_atomically
 
 from .job import Job

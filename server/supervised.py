@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedlab.core.codec import Tree
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError, suggest
+from fedlab.base.randomness import generator, seeded_torch
 from fedlab.core.data.rows import Rows
 from fedlab.core.data.sensitive import groups_of
-from fedlab.core.errors import InputError, suggest
 from fedlab.core.learning import SupervisedExperiment
 from fedlab.core.metrics.metric import write_plots
 from fedlab.core.metrics.scorer import Scorer
-from fedlab.core.randomness import generator, seeded_torch
 from fedlab.core.run_folder import write_atomically
 from fedlab.core.scoring import CLIENTS_FILE, WITHHELD, EarlyStopping
 from fedlab.core.tasks import Classification

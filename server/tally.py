@@ -1,9 +1,9 @@
 """Exchanges before training, in which clients send means over their training rows."""
 
-from fedlab.core.codec import Tree
-from fedlab.core.errors import InputError
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.base.tensors import Tensors
 from fedlab.core.learning import SupervisedExperiment
-from fedlab.core.tensors import Tensors
 from fedlab.core.workload import Call, Federation
 
 from .learning import LearningServer

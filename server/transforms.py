@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from fedlab.base.codec import Tree, size_in_bytes
+from fedlab.base.errors import RunError
+from fedlab.base.randomness import generator
+from fedlab.base.tensors import Tensors, is_finite
 from fedlab.core import registry
-from fedlab.core.codec import Tree, size_in_bytes
-from fedlab.core.errors import RunError
-from fedlab.core.randomness import generator
-from fedlab.core.tensors import Tensors, is_finite
 from fedlab.core.transform import (
     Aggregate,
     Aggregator,

@@ -19,8 +19,8 @@ from contenders import (
 from matplotlib.figure import Figure
 from work import Outcome, plain_loop
 
+from fedlab.base.process import tune_process
 from fedlab.core.config import load_experiment
-from fedlab.core.process import tune_process
 
 BASE = {
     "rounds": 100,

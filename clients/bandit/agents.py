@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlab.base.codec import Tree
+from fedlab.base.randomness import generator
 from fedlab.core.bandit import exploration
 from fedlab.core.bandit.experiment import BanditExperiment
-from fedlab.core.codec import Tree
 from fedlab.core.data.rows import Pool, Rows
 from fedlab.core.data.schema import Schema
-from fedlab.core.randomness import generator
 from fedlab.core.updates import Dropped, Metrics, Stack
 from fedlab.core.workload import Node, Request, shard_step
 

@@ -1,9 +1,9 @@
 """Fits the reward model, online and on logs alike."""
 
+from fedlab.base.codec import Tree
 from fedlab.core import registry
 from fedlab.core.bandit.saved import starting_at
 from fedlab.core.bandit.settings import Rule
-from fedlab.core.codec import Tree
 from fedlab.core.data.schema import Schema
 from fedlab.core.learning import LearningExperiment
 from fedlab.core.workload import Node

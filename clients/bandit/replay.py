@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
 from fedlab.core.bandit import estimators
 from fedlab.core.bandit.log import Log, LogData
 from fedlab.core.bandit.offline import Logger, LogsExperiment
-from fedlab.core.codec import Tree
 from fedlab.core.data.rows import Rows, unit_rows
 from fedlab.core.data.schema import Schema
 from fedlab.core.data.splits import TEST, TRAIN
-from fedlab.core.errors import InputError
 from fedlab.core.updates import Dropped, Stack
 from fedlab.core.workload import Node, Request, shard_step
 

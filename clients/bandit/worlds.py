@@ -5,15 +5,15 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.base.randomness import generator
 from fedlab.core.bandit.environment import Environment
 from fedlab.core.bandit.experiment import BanditExperiment
-from fedlab.core.codec import Tree
 from fedlab.core.data.examples import Examples
 from fedlab.core.data.rows import Pool, select, unit_rows
 from fedlab.core.data.schema import Schema
 from fedlab.core.data.source import ClientData
-from fedlab.core.errors import InputError
-from fedlab.core.randomness import generator
 from fedlab.core.workload import Node
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedlab.core.errors import InputError
-from fedlab.core.text import read_text
+from fedlab.base.errors import InputError
+from fedlab.base.text import read_text
 
 from .edge_list import read_edge_list
 from .graph import RawGraph

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.sparse import csr_array
 
-from fedlab.core.errors import InputError
+from fedlab.base.errors import InputError
 from fedlab.core.matching.experiment import MAX_NODES
 
 Attributes = dict[str, dict[str, str]]

@@ -7,7 +7,7 @@ subgraph, and subtracting the denser patterns that contain it leaves the induced
 import numpy as np
 from scipy.sparse import csr_array
 
-from fedlab.core.compiled import compiled
+from fedlab.base.compiled import compiled
 
 # How many times an orbit's pattern lies within each denser orbit's.
 _WITHIN = {

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from scipy.special import ndtri
 
-from fedlab.core.codec import Tree
-from fedlab.core.compiled import blas_threads
-from fedlab.core.errors import InputError
+from fedlab.base.codec import Tree
+from fedlab.base.compiled import blas_threads
+from fedlab.base.errors import InputError
 from fedlab.core.matching.experiment import MatchingExperiment, stem
 from fedlab.core.updates import Update
 from fedlab.core.workload import Client, ClientHalf, Node, step

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedlab.core import randomness
-from fedlab.core.codec import Tree
-from fedlab.core.compiled import blas_threads
+from fedlab.base import randomness
+from fedlab.base.codec import Tree
+from fedlab.base.compiled import blas_threads
 from fedlab.core.matching.experiment import MatchingExperiment
 from fedlab.core.matching.outcome import Outcome, listed_candidates
 from fedlab.core.matching.search import Candidates

@@ -8,8 +8,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from fedlab.core.errors import InputError
-from fedlab.core.text import read_text
+from fedlab.base.errors import InputError
+from fedlab.base.text import read_text
 
 MAX_TITLE_ROWS = 10
 

@@ -11,7 +11,7 @@ from itertools import permutations
 import numpy as np
 from scipy.sparse import csr_array
 
-from fedlab.core.compiled import compiled
+from fedlab.base.compiled import compiled
 
 ORBITS = {4: 15, 5: 73}
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedlab.core.errors import InputError
+from fedlab.base.errors import InputError
 from fedlab.core.matching.experiment import stem
 from fedlab.core.matching.search import TIE, Candidates
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fedlab.core import randomness
-from fedlab.core.errors import InputError
+from fedlab.base import randomness
+from fedlab.base.errors import InputError
 from fedlab.core.matching.experiment import Matching, MatchingExperiment
 
 from .attributes import read_attributes, select

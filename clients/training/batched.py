@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fedlab.base.tensors import Groups, Tensors
 from fedlab.core.data.rows import Rows
 from fedlab.core.learning import LearningExperiment
 from fedlab.core.local_run import OFFSET, SUM, Descent, LocalRun
 from fedlab.core.models.model import Network
 from fedlab.core.models.stacked import Gradient, formed
-from fedlab.core.tensors import Groups, Tensors
 
 from .device import precision
 from .gradients import StackedGradients

@@ -5,13 +5,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
+from fedlab.base.errors import InputError
+from fedlab.base.randomness import seeded_torch
 from fedlab.core.data.rows import Rows
 from fedlab.core.data.schema import Schema
-from fedlab.core.errors import InputError
 from fedlab.core.learning import LearningExperiment
 from fedlab.core.models.model import Network
 from fedlab.core.privacy import ExamplePrivacy
-from fedlab.core.randomness import seeded_torch
 from fedlab.core.tasks import Task
 from fedlab.core.workload import Node
 

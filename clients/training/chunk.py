@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fedlab.base.tensors import Tensors
 from fedlab.core.data.rows import Rows
 from fedlab.core.local_run import Descent, LocalRun
 from fedlab.core.models.model import Network
-from fedlab.core.tensors import Tensors
 
 from .batched import BatchedTrainer
 from .plain import PlainTrainer

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from fedlab.core.errors import InputError
+from fedlab.base.errors import InputError
 from fedlab.core.train import Train
 
 

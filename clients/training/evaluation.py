@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlab.base.tensors import Groups, Tensors, is_finite
 from fedlab.core.data.rows import Pool, Rows
 from fedlab.core.models.model import Network
-from fedlab.core.tensors import Groups, Tensors, is_finite
 from fedlab.core.updates import Dropped, Stack, Update
 from fedlab.core.workload import Request
 

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.core.codec import Tree
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.base.tensors import Groups, Tensors
 from fedlab.core.data.rows import Pool
 from fedlab.core.data.schema import Schema
-from fedlab.core.errors import InputError
 from fedlab.core.learning import LearningExperiment, SupervisedExperiment
 from fedlab.core.local_run import LocalRun
 from fedlab.core.models.model import Network
 from fedlab.core.privacy import ExamplePrivacy
 from fedlab.core.tasks import Task
-from fedlab.core.tensors import Groups, Tensors
 from fedlab.core.train import Train
 from fedlab.core.transform import Scene, transforms_of
 from fedlab.core.updates import Dropped, Stack

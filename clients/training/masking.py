@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from Crypto.Protocol.SecretSharing import Shamir
 
-from fedlab.core.codec import Tree, pack, unpack
+from fedlab.base.codec import Tree, pack, unpack
+from fedlab.base.tensors import Tensors
 from fedlab.core.masking import SECRET_BYTES, PairwiseMasking, masking_key
 from fedlab.core.run_folder import write_atomically
-from fedlab.core.tensors import Tensors
 from fedlab.core.transform import Scene
 from fedlab.core.updates import Stack, Update
 from fedlab.core.workload import Client, Node, Request

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fedlab.core.errors import InputError
+from fedlab.base.errors import InputError
 from fedlab.core.workload import Request
 
 _TRAIN_KEYS = {"lr", "momentum", "weight_decay", "epochs", "batch_size", "steps"}

@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from fedlab.core.codec import Tree
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.base.randomness import seeded_torch
+from fedlab.base.tensors import Tensors
 from fedlab.core.data.rows import Rows
-from fedlab.core.errors import InputError
 from fedlab.core.learning import LearningExperiment
 from fedlab.core.local_run import OFFSET, Descent, LocalRun
 from fedlab.core.models.model import Network
-from fedlab.core.randomness import seeded_torch
 from fedlab.core.tasks import Task
-from fedlab.core.tensors import Tensors
 from fedlab.core.train import Train
 
 from .device import precision

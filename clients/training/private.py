@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedlab.base.noise import Secret, clipped, shrinkage
+from fedlab.base.randomness import seeded_torch
+from fedlab.base.tensors import Tensors, is_finite
 from fedlab.core.data.rows import Pool, Rows, dense
 from fedlab.core.learning import LearningExperiment
 from fedlab.core.local_run import Descent, LocalRun
 from fedlab.core.models.dense import LinearLayer, Perceptron
 from fedlab.core.models.model import Network
 from fedlab.core.models.stacked import Gradient, Outer, formed
-from fedlab.core.noise import Secret, clipped, shrinkage
 from fedlab.core.privacy import ExamplePrivacy
-from fedlab.core.randomness import seeded_torch
 from fedlab.core.tasks import Classification, Multilabel, Regression, Task
-from fedlab.core.tensors import Tensors, is_finite
 
 from .batched import CHUNK_BYTES, BatchedTrainer, fuses
 from .gradients import vmap_gradients

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from fedlab.base.errors import InputError
+from fedlab.base.tensors import Tensors
 from fedlab.core.data.rows import dense
-from fedlab.core.errors import InputError
 from fedlab.core.models.model import Network
-from fedlab.core.tensors import Tensors
 
 
 class Representation:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.core import randomness
+from fedlab.base import randomness
 from fedlab.core.data.rows import Pool, Rows
 from fedlab.core.learning import LearningExperiment
 from fedlab.core.models.model import Network

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from fedlab.core.codec import Tree
-from fedlab.core.tensors import Tensors
+from fedlab.base.codec import Tree
+from fedlab.base.tensors import Tensors
 
 
 def stacked(states: Sequence[Tree], key: str, first: Tensors) -> Tensors:

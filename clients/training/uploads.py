@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.base.tensors import Tensors, is_finite
 from fedlab.core import registry
-from fedlab.core.codec import Tree
 from fedlab.core.data.rows import Pool
-from fedlab.core.errors import InputError
-from fedlab.core.tensors import Tensors, is_finite
 from fedlab.core.transform import Scene, Transform, Uploads, checked_transforms, decoded
 from fedlab.core.updates import Stack
 from fedlab.core.workload import Node, Request

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 
+from fedlab.base.errors import InputError, suggest
 from fedlab.core import registry
 from fedlab.core.config import builtin_experiments, table_class
-from fedlab.core.errors import InputError, suggest
 from fedlab.core.settings import ADAPTERS, Plugin, Settings, adapted
 
 

@@ -41,7 +41,7 @@ def partition(
 ) -> None:
     """Draw which client holds which training rows, without training."""
     with exit_status():
-        from fedlab.core.errors import InputError
+        from fedlab.base.errors import InputError
 
         if out.suffix.lower() not in (".png", ".pdf", ".svg"):
             raise InputError(f"--out must end in .png, .pdf or .svg, but is {out}.")
@@ -55,11 +55,11 @@ def partition(
 def count_holdings(source: str, overrides: list[str]) -> Holdings:
     import numpy as np
 
+    from fedlab.base.errors import InputError
     from fedlab.core.config import load_experiment
     from fedlab.core.data.census import agree_on_schema
     from fedlab.core.data.partition import Partitioner
     from fedlab.core.data.source import DataSource
-    from fedlab.core.errors import InputError
     from fedlab.core.workload import Node
 
     experiment: Any = load_experiment(source, overrides)

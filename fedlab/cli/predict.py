@@ -28,7 +28,7 @@ def predict(
     """Apply a trained model to new rows, and write one line of CSV for each."""
     with exit_status():
         from fedlab import predictor
-        from fedlab.core.errors import InputError
+        from fedlab.base.errors import InputError
         from fedlab.core.run_folder import write_atomically
         from fedlab.progress import say
         from fedlab.report.tables import to_csv

@@ -15,7 +15,7 @@ def exit_status() -> Iterator[None]:
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
     except Exception as error:
-        from fedlab.core.errors import InputError, RunError
+        from fedlab.base.errors import InputError, RunError
 
         if not isinstance(error, InputError | RunError | OSError):
             raise

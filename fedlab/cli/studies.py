@@ -36,7 +36,7 @@ def sweep(
 ) -> None:
     """Run a grid of settings and seeds. The same command goes on where it stopped."""
     with exit_status():
-        from fedlab.core.errors import RunError
+        from fedlab.base.errors import RunError
         from fedlab.studies import sweeps
         from fedlab.studies.grid import parse_grid
 

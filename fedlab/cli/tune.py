@@ -21,8 +21,8 @@ def tune(
     """Tune server and client settings during training, and write the best model and settings."""
     with exit_status():
         from fedlab import runner
+        from fedlab.base.errors import InputError
         from fedlab.core.config import read_raw
-        from fedlab.core.errors import InputError
 
         workload = read_raw(experiment).get("workload", "supervised")
         if workload not in ("supervised", "fedpop"):

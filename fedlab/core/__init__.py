@@ -1,7 +1,12 @@
 """The interfaces that plug-ins are written against. Built-ins use the same ones."""
 
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError, RunError, suggest
+from fedlab.base.randomness import generator, seeded_torch
+from fedlab.base.tensors import Groups, Tensors
+from fedlab.base.text import read_bytes, read_text
+
 from .bandit.environment import Environment
-from .codec import Tree
 from .data.census import agree_on_schema
 from .data.delimited import read_csv
 from .data.examples import Examples, ExampleSource
@@ -11,19 +16,15 @@ from .data.schema import Schema
 from .data.source import DataSource, natural_clients
 from .data.table import Column, Table
 from .data.tabular import TableSource
-from .errors import InputError, RunError, suggest
 from .learning import LearningExperiment, SupervisedExperiment, default_table
 from .local_run import LocalRun
 from .metrics.metric import Line, Metric, Penalty, Plot, write_plots
 from .models.model import Model
-from .randomness import generator, seeded_torch
 from .registry import find
 from .settings import FilePath, Plugin, PluginName, Settings
 from .stages import StagedClients, StagedServer
 from .strategy import ServerOptimizer, Strategy
 from .tasks import Classification, Multilabel, Regression, Task
-from .tensors import Groups, Tensors
-from .text import read_bytes, read_text
 from .train import Train
 from .transform import Aggregate, Aggregator, Attack, Compression, Sampler, Scene, Turn, Uploads
 from .updates import Metrics, Reply, Update

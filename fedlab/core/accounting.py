@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .errors import RunError
+from fedlab.base.errors import RunError
+
 from .run_folder import write_atomically
 
 ORDERS = (

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .codec import Tree, pack, unpack
+from fedlab.base.codec import Tree, pack, unpack
+
 from .run_folder import write_atomically
 from .updates import Metrics
 

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import Field, model_validator
 
-from .errors import InputError
+from fedlab.base.errors import InputError
+
 from .settings import FilePath, Settings
 
 if TYPE_CHECKING:

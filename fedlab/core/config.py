@@ -13,10 +13,11 @@ from typing import Any, get_args
 import tomli_w
 from pydantic import ValidationError
 
+from fedlab.base.errors import InputError, suggest
+from fedlab.base.text import read_text
+
 from . import registry, user_code
-from .errors import InputError, suggest
 from .settings import Plugin, Settings, Written, check_compatible, is_object
-from .text import read_text
 from .workload import Experiment
 
 Raw = dict[str, Any]

@@ -8,7 +8,8 @@ from typing import Protocol
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from .codec import Tree
+from fedlab.base.codec import Tree
+
 from .workload import Experiment
 
 

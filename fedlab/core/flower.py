@@ -8,11 +8,12 @@ from typing import Annotated, Any
 from flwr.serverapp import strategy as flower
 from pydantic import BeforeValidator
 
-from .errors import InputError
+from fedlab.base.errors import InputError
+from fedlab.base.tensors import Tensors
+
 from .local_run import LocalRun
 from .signature import Wrapper
 from .strategy import Strategy
-from .tensors import Tensors
 
 CLIPS_ON_CLIENTS = (
     "needs clients that clip their own updates with one of Flower's mods, and fedlab's clients "

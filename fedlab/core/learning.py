@@ -6,13 +6,14 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from fedlab.base.errors import InputError
+
 from . import registry
 from .clock import Clock
 from .config import merge, table
 from .data.partition import Partitioner
 from .data.schema import Schema
 from .data.source import DataSource, natural_clients
-from .errors import InputError
 from .metrics.metric import MetricList, Penalty
 from .models.model import Model
 from .scoring import EarlyStopping, Evaluation

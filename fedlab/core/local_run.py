@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from .tensors import Groups, Tensors
+from fedlab.base.tensors import Groups, Tensors
+
 from .train import Train
 
 OFFSET, SUM = "descent.offset", "descent.sum"

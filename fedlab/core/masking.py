@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from pydantic import Field
 
-from .errors import InputError
+from fedlab.base.errors import InputError
+
 from .transform import Scene, SecureAggregation
 
 STEP = "protocol"

@@ -6,11 +6,12 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.base.tensors import Groups, Tensors
+
 from . import accounting
-from .codec import Tree
-from .errors import InputError
 from .settings import Settings
-from .tensors import Groups, Tensors
 from .transform import Privacy, Scene, Turn, Uploads
 
 if TYPE_CHECKING:

@@ -11,9 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from fedlab.base.errors import InputError, suggest
+
 from . import user_code
 from .builtins import BUILTINS
-from .errors import InputError, suggest
 from .user_code import adopt as adopt
 
 _MEMORY = "<memory>"

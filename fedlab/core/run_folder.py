@@ -17,7 +17,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from .errors import InputError
+from fedlab.base.errors import InputError
 
 FORMAT = 1
 

@@ -10,8 +10,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
+from fedlab.base.errors import InputError
+
 from . import registry
-from .errors import InputError
 
 _DATA = (str, Number, list, tuple, Mapping, os.PathLike, date, time, NoneType)
 

@@ -10,8 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal, Union, get_args, get_origi
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, create_model
 
+from fedlab.base.errors import InputError
+
 from . import registry
-from .errors import InputError
 from .settings import PluginName, Settings
 
 _SCALARS = (bool, int, float, str)

@@ -12,7 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .codec import Tree
+from fedlab.base.codec import Tree
+
 from .updates import Dropped, Metrics, Reply, Stack, Update
 from .workload import Call, Client, ClientHalf, E, Federation, Node, Request, ServerHalf
 

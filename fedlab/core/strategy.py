@@ -5,9 +5,10 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
+from fedlab.base.tensors import Groups, Tensors
+
 from .local_run import LocalRun
 from .settings import Plugin
-from .tensors import Groups, Tensors
 
 
 class Strategy(Plugin):

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from pydantic import Field, PrivateAttr, field_validator
 from torch import Tensor
 
+from fedlab.base.errors import InputError, suggest
+
 from .config import flatten
 from .counts import count_labels, f1, label_metrics, merge_bins
 from .data.names import is_affirmative
 from .data.schema import Schema
-from .errors import InputError, suggest
 from .settings import Plugin
 
 Weight = Annotated[float, Field(ge=0)]

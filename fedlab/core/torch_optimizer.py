@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .errors import InputError
+from fedlab.base.errors import InputError
+from fedlab.base.tensors import Groups, Tensors
+
 from .signature import Wrapper
 from .strategy import ServerOptimizer
-from .tensors import Groups, Tensors
 
 _NUMBERS = {"int": torch.int64, "float": torch.float64, "bool": torch.bool}
 

@@ -10,8 +10,9 @@ import torch
 from pydantic import Field, field_validator, model_validator
 from torch.optim import Optimizer, lr_scheduler
 
+from fedlab.base.errors import InputError, suggest
+
 from . import registry
-from .errors import InputError, suggest
 from .settings import Settings, plugin_name
 
 

@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import randomness
-from .codec import Tree
+from fedlab.base import randomness
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.base.tensors import Groups, Tensors
+
 from .data.rows import Pool, Rows
 from .data.schema import Schema
-from .errors import InputError
 from .local_run import LocalRun
 from .models.model import Network
 from .settings import Plugin, Settings
-from .tensors import Groups, Tensors
 from .updates import Metrics, Reply
 from .workload import Federation
 

@@ -4,7 +4,8 @@ from typing import Any, ClassVar, Self, cast
 
 from pydantic import model_validator
 
-from .errors import InputError
+from fedlab.base.errors import InputError
+
 from .transform import (
     Aggregator,
     Attack,

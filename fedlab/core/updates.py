@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .codec import Tree, leaves
-from .tensors import Tensors, is_finite
+from fedlab.base.codec import Tree, leaves
+from fedlab.base.tensors import Tensors, is_finite
 
 Metrics = dict[str, float]
 Shapes = Mapping[str, Sequence[int]]

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from .errors import InputError
+from fedlab.base.errors import InputError
 
 # The content is part of the key, so a file that was edited between two runs is read again.
 _modules: dict[tuple[Path, bytes], ModuleType] = {}

@@ -4,7 +4,7 @@ import time
 
 from flwr.app import DEFAULT_TTL, Array, ArrayRecord, Error, Message, Metadata, RecordDict
 
-from .codec import Tree, pack, unpack
+from fedlab.base.codec import Tree, pack, unpack
 
 DESCRIBE = "query.describe"
 PREPARE = "query.prepare"

@@ -10,8 +10,10 @@ import numpy as np
 from pydantic import Field
 from torch import Tensor
 
-from . import randomness, registry
-from .codec import Tree
+from fedlab.base import randomness
+from fedlab.base.codec import Tree
+
+from . import registry
 from .settings import Plugin, Settings
 from .updates import Dropped, Metrics, Reply, Shapes, Stack, Update
 

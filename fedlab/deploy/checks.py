@@ -10,9 +10,9 @@ from pathlib import Path
 
 import httpx
 
+from fedlab.base.errors import InputError
 from fedlab.core import registry
 from fedlab.core.config import load_experiment
-from fedlab.core.errors import InputError
 from fedlab.core.workload import Node
 
 from . import bundle, keys, link

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fedlab.base.errors import InputError, RunError
 from fedlab.core import registry
 from fedlab.core.config import flatten, load_experiment, parse_override, to_raw, to_toml
-from fedlab.core.errors import InputError, RunError
 from fedlab.core.run_folder import RunFolder
 from fedlab.core.workload import Experiment
 

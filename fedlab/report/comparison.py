@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from ..core.errors import InputError, suggest
-from ..core.run_folder import RunFolder
-from ..studies.study import Study
+from fedlab.base.errors import InputError, suggest
+from fedlab.core.run_folder import RunFolder
+from fedlab.studies.study import Study
+
 from .chart import swatch
 from .figures import write_figures
 from .markup import bullets, charts, remark, spread_charts, table, write_page

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from ..core.config import flatten
-from ..core.run_folder import RunFolder
-from ..core.workload import Experiment
-from ..progress import format_number
-from ..results import Results, load
-from ..server.job import Observer
+from fedlab.core.config import flatten
+from fedlab.core.run_folder import RunFolder
+from fedlab.core.workload import Experiment
+from fedlab.progress import format_number
+from fedlab.results import Results, load
+from fedlab.server.job import Observer
+
 from .markup import bullets, charts, spread_charts, table, write_page
 from .plots import metric_plots
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..core.errors import InputError
-from ..core.run_folder import RunFolder
-from ..core.updates import Metrics
-from ..core.workload import Experiment
-from ..server.job import Observer
+from fedlab.base.errors import InputError
+from fedlab.core.run_folder import RunFolder
+from fedlab.core.updates import Metrics
+from fedlab.core.workload import Experiment
+from fedlab.server.job import Observer
 
 
 class TensorBoard(Observer):

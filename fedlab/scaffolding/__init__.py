@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from fedlab.core.errors import InputError
+from fedlab.base.errors import InputError
 
 from .templates import FILES
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from ..core.config import Override, Source, flatten, load_experiment, parse_override, to_toml
-from ..core.errors import InputError
-from ..core.workload import Experiment
+from fedlab.base.errors import InputError
+from fedlab.core.config import Override, Source, flatten, load_experiment, parse_override, to_toml
+from fedlab.core.workload import Experiment
 
 MAX_RUNS = 10_000
 _MAX_NAME = 120

@@ -9,8 +9,8 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from ..core.tasks import Task
-from ..core.tensors import Tensors
+from fedlab.base.tensors import Tensors
+from fedlab.core.tasks import Task
 
 CONFIDENCE = 0.95
 FOLDS = 20

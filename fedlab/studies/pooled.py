@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from ..clients.supervised import SupervisedClients
-from ..core.data.rows import Pool
-from ..core.learning import SupervisedExperiment
-from ..core.updates import Dropped, Stack
-from ..core.workload import Request, shard_step
-from ..server.supervised import SupervisedServer
+from fedlab.clients.supervised import SupervisedClients
+from fedlab.core.data.rows import Pool
+from fedlab.core.learning import SupervisedExperiment
+from fedlab.core.updates import Dropped, Stack
+from fedlab.core.workload import Request, shard_step
+from fedlab.server.supervised import SupervisedServer
 
 
 class PooledServer(SupervisedServer):

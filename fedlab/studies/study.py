@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core import registry
-from ..core.config import flatten
-from ..core.errors import InputError
-from ..core.run_folder import RunFolder
-from ..results import Results, load
+from fedlab.base.errors import InputError
+from fedlab.core import registry
+from fedlab.core.config import flatten
+from fedlab.core.run_folder import RunFolder
+from fedlab.results import Results, load
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -62,7 +62,7 @@ class Study:
         self._label()
 
     def __repr__(self) -> str:
-        from ..report.tables import to_text
+        from fedlab.report.tables import to_text
 
         return to_text(self.cells())
 
@@ -87,7 +87,7 @@ class Study:
         self, out: str | os.PathLike[str] | None = None, metrics: Sequence[str] = ()
     ) -> Path:
         """Write the page, the tables and the figures, and return the page's path."""
-        from ..report.comparison import write_comparison
+        from fedlab.report.comparison import write_comparison
 
         folder = Path(out).expanduser().resolve() if out else self.folder / "report"
         return write_comparison(self, folder, [metrics] if isinstance(metrics, str) else metrics)

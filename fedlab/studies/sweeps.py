@@ -14,13 +14,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .. import runner
-from ..core import registry
-from ..core.config import Override, Source, flatten, to_raw, to_toml
-from ..core.errors import InputError, RunError
-from ..core.run_folder import RunFolder, write_atomically
-from ..progress import format_number, say
-from ..results import load
+from fedlab import runner
+from fedlab.base.errors import InputError, RunError
+from fedlab.core import registry
+from fedlab.core.config import Override, Source, flatten, to_raw, to_toml
+from fedlab.core.run_folder import RunFolder, write_atomically
+from fedlab.progress import format_number, say
+from fedlab.results import load
+
 from .grid import Cell, Grid, expand
 from .study import INPUTS_FILE, Study, read_digests
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from fedlab import runner
+from fedlab.base.errors import suggest
+from fedlab.base.randomness import seeded_torch
 from fedlab.core import InputError
 from fedlab.core.config import Override, load_experiment
-from fedlab.core.errors import suggest
-from fedlab.core.randomness import seeded_torch
 from fedlab.results import Results
 
 from .problems import SMALL, Awkward, Tanh

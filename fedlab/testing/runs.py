@@ -4,9 +4,9 @@ from contextlib import closing
 
 import torch
 
+from fedlab.base.codec import Tree
 from fedlab.clients.store import DiskStore
 from fedlab.core import checkpoint
-from fedlab.core.codec import Tree
 from fedlab.results import Results
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from fedlab.base.codec import Tree, pack, unpack
 from fedlab.clients.training.uploads import Encoded
 from fedlab.core import Call, Client, Experiment, InputError, Node, Reply, RunError, Tensors, Update
-from fedlab.core.codec import Tree, pack, unpack
 from fedlab.core.config import Override, Source, load_experiment
 from fedlab.core.updates import Dropped, Metrics, shapes_of
 from fedlab.core.workload import Request

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedlab.core import randomness
+from fedlab.base import randomness
+from fedlab.base.errors import InputError
 from fedlab.core.clock import MAX_SECONDS, Clock
-from fedlab.core.errors import InputError
 
 from .trace import RATES, Trace, devices_of, read_trace
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedlab.core import randomness
+from fedlab.base import randomness
 from fedlab.core.clock import Clock
 from fedlab.core.learning import LearningExperiment
 

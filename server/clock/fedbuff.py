@@ -12,9 +12,9 @@ import math
 
 import torch
 
+from fedlab.base.errors import RunError
+from fedlab.base.tensors import Groups, Tensors
 from fedlab.core.clock import refusal
-from fedlab.core.errors import RunError
-from fedlab.core.tensors import Groups, Tensors
 from fedlab.core.transform import Scene
 
 from .dispatch import LATE, REPORTS, Dispatcher, Errand, Outcome

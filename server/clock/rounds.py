@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedlab.core.codec import Tree, size_in_bytes
-from fedlab.core.errors import InputError
+from fedlab.base.codec import Tree, size_in_bytes
+from fedlab.base.errors import InputError
 from fedlab.core.learning import LearningExperiment
 from fedlab.core.updates import Metrics, Reply, Update
 from fedlab.core.workload import Call, Federation

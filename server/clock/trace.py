@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fedlab.base.errors import InputError, suggest
 from fedlab.core.clock import MAX_SECONDS
 from fedlab.core.data.cells import number
 from fedlab.core.data.delimited import read_csv
 from fedlab.core.data.names import folded, in_order
 from fedlab.core.data.table import Table, find_names
-from fedlab.core.errors import InputError, suggest
 
 RATES = ("speed", "download", "upload")
 _ENDS = ("online_from", "online_until")

@@ -7,11 +7,11 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedlab.base.codec import pack, unpack
+from fedlab.base.errors import RunError
 from fedlab.core import registry
-from fedlab.core.codec import pack, unpack
 from fedlab.core.config import to_raw
 from fedlab.core.engine import LostState, Nodes
-from fedlab.core.errors import RunError
 
 from .grid import EngineGrid
 from .ray_cluster import connected, share_out

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from fedlab.core.errors import InputError
+from fedlab.base.errors import InputError
 from fedlab.core.workload import Experiment
 
 _QUIET = {

@@ -9,8 +9,8 @@ from typing import Any
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from fedlab.base.codec import Tree, pack, size_in_bytes, unpack
 from fedlab.core import registry
-from fedlab.core.codec import Tree, pack, size_in_bytes, unpack
 from fedlab.core.engine import LostState, Store
 
 from .shipping import Parcel

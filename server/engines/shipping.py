@@ -8,8 +8,8 @@ from pathlib import Path
 
 from flwr.app import Message
 
+from fedlab.base.codec import Tree, leaves
 from fedlab.core import wire
-from fedlab.core.codec import Tree, leaves
 from fedlab.core.config import to_raw
 from fedlab.core.workload import Experiment
 

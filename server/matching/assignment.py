@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedlab.core.compiled import compiled
+from fedlab.base.compiled import compiled
 from fedlab.core.matching.search import Candidates
 
 CANDIDATES = 10

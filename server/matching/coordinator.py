@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.core import randomness
-from fedlab.core.codec import Tree
-from fedlab.core.compiled import blas_threads
-from fedlab.core.errors import InputError, RunError
+from fedlab.base import randomness
+from fedlab.base.codec import Tree
+from fedlab.base.compiled import blas_threads
+from fedlab.base.errors import InputError, RunError
 from fedlab.core.matching.experiment import FEATURE_ROUNDS, MatchingExperiment
 from fedlab.core.matching.outcome import Outcome, listed_candidates
 from fedlab.core.matching.search import compile_search

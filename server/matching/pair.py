@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.special import expit
 
-from fedlab.core.codec import Tree
+from fedlab.base.codec import Tree
 from fedlab.core.matching.search import Candidates, Score, search
 
 from .assignment import Matches, assign

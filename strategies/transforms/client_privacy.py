@@ -9,8 +9,8 @@ import math
 import torch
 from pydantic import Field
 
+from fedlab.base.noise import SERVER, Secret, clipped, noised, norms
 from fedlab.core import InputError, LearningExperiment, Settings, Tensors, Tree
-from fedlab.core.noise import SERVER, Secret, clipped, noised, norms
 from fedlab.core.privacy import GaussianPrivacy
 from fedlab.core.transform import Aggregate, Sampler, Scene, Turn, Uploads
 

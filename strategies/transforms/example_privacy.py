@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import Field
 from torch import Tensor
 
+from fedlab.base.noise import clipped as clip
 from fedlab.core import Groups, InputError, LearningExperiment, Settings, Tensors
-from fedlab.core.noise import clipped as clip
 from fedlab.core.privacy import ExamplePrivacy
 
 _RESIDUAL = "privacy.residual"

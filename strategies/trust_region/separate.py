@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import Field
 
-from fedlab.core.codec import Tree
+from fedlab.base.codec import Tree
 from fedlab.core.matching.trust_region import Loss, TrustRegion
 
 

@@ -79,7 +79,7 @@ def test_a_site_runs_no_file_of_its_own_that_a_message_names(sites, tmp_path):
         ({}, "torch.optim:RMSprop", True),
         ({"code": []}, "torch.optim:RMSprop", False),
         ({"code": [], "modules": ["torch.optim"]}, "torch.optim:RMSprop", True),
-        ({"code": []}, "fedlab.core.tensors:torch.optim.RMSprop", False),
+        ({"code": []}, "fedlab.base.tensors:torch.optim.RMSprop", False),
     ],
 )
 def test_a_site_that_pins_its_code_allows_modules_by_name(sites, settings, name, allowed):

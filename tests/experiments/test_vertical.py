@@ -13,8 +13,8 @@ from torch import nn
 
 import fedlab
 from fedlab import InputError
+from fedlab.base.codec import leaves
 from fedlab.core import generator, seeded_torch
-from fedlab.core.codec import leaves
 from fedlab.core.data import splits
 from fedlab.experiments.vertical.correlation import Search, icor, pcor, spearman
 from fedlab.experiments.vertical.importance import (

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from kit import SMALL, client_states, federation, quadratic, weight
 from torch import nn
 
+from fedlab.base.randomness import seeded_torch
 from fedlab.core import Column, InputError, Model, Table, TableSource
 from fedlab.core.config import load_experiment
-from fedlab.core.randomness import seeded_torch
 
 TWO_BOWLS = federation([quadratic(1, 0)], [quadratic(4, 1)])
 OPTIMUM = 4 / 5

@@ -15,11 +15,11 @@ from kit import (
 )
 from torch import nn
 
+from fedlab.base.codec import leaves
+from fedlab.base.randomness import seeded_torch
 from fedlab.clients.training.schedule import plan
 from fedlab.core import Groups, Model, Task, Tensors, registry
-from fedlab.core.codec import leaves
 from fedlab.core.config import load_experiment
-from fedlab.core.randomness import seeded_torch
 
 DRIFTING = federation([quadratic(1, 0)], [quadratic(4, 1)]) | {
     "rounds": 60,

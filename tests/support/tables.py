@@ -1,7 +1,7 @@
 """Opens data as nodes and a server do, without training."""
 
+from fedlab.base.codec import pack, unpack
 from fedlab.core import Node
-from fedlab.core.codec import pack, unpack
 from fedlab.core.config import load_experiment
 from fedlab.core.data.census import agree_on_schema
 from fedlab.core.data.rows import dense

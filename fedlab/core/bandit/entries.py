@@ -6,10 +6,11 @@ from typing import Literal
 
 import numpy as np
 
+from fedlab.base.errors import InputError, suggest
+
 from ..data.cells import number
 from ..data.names import is_affirmative, is_negative
 from ..data.table import Table
-from ..errors import InputError, suggest
 
 LEAST_PROBABILITY = 1e-12
 

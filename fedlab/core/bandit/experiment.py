@@ -6,9 +6,10 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from fedlab.base.errors import InputError
+
 from ..config import merge, table
 from ..data.source import DataSource, natural_clients
-from ..errors import InputError
 from ..learning import LearningExperiment, default_table, server_optimizer_defaults
 from .environment import Environment
 from .saved import inherited

@@ -4,7 +4,8 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from ..randomness import generator
+from fedlab.base.randomness import generator
+
 from .environment import Environment
 
 

@@ -9,13 +9,14 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from ..codec import Tree
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+
 from ..data.files import File
 from ..data.formats import ending, format_of, published_split, stem, visible
 from ..data.holdings import TableData
 from ..data.splits import TRAIN
 from ..data.table import Column, Table, as_categories
-from ..errors import InputError
 from ..settings import FilePath
 from .entries import Entries, Repeats, numbers_in, require_column
 from .vw import looks_like_vw, read_vw

@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import nn
 
-from ..codec import Tree
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+
 from ..config import table
 from ..data.names import recode
 from ..data.schema import Schema
 from ..data.table import find_names
-from ..errors import InputError
 from ..learning import LearningExperiment
 from ..models.model import Model
 from ..run_folder import RunFolder

@@ -8,9 +8,10 @@ import numpy as np
 from pydantic import Field
 from torch import Tensor
 
-from ..errors import InputError, suggest
+from fedlab.base.errors import InputError, suggest
+from fedlab.base.tensors import is_finite
+
 from ..settings import FilePath, Settings
-from ..tensors import is_finite
 from . import exploration
 
 ArmSet = Annotated[list[int | str], Field(min_length=1)]

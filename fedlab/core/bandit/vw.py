@@ -12,10 +12,11 @@ from pathlib import Path
 
 from scipy.sparse import csr_array
 
+from fedlab.base.errors import InputError
+from fedlab.base.text import lines_of, read_rows_text, read_start
+
 from ..data.cells import CellError
 from ..data.table import MAX_COLUMNS, Column, Table
-from ..errors import InputError
-from ..text import lines_of, read_rows_text, read_start
 
 MAX_ARMS = 10_000
 

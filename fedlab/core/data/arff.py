@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..errors import InputError
-from ..text import lines_of, read_rows_text
+from fedlab.base.errors import InputError
+from fedlab.base.text import lines_of, read_rows_text
+
 from .table import Column, Table
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""

@@ -9,8 +9,9 @@ from typing import Literal
 
 import numpy as np
 
-from ..errors import InputError
-from ..text import read_bytes
+from fedlab.base.errors import InputError
+from fedlab.base.text import read_bytes
+
 from .table import Column, Table, as_categories, require_room
 
 MAX_NPZ_BYTES = 4 << 30

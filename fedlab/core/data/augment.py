@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..randomness import uniform
+from fedlab.base.randomness import uniform
 
 
 def crop_and_flip(images: Tensor, streams: np.ndarray, *, crop: int, flip: bool) -> Tensor:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
-from ..codec import Tree
-from ..errors import InputError
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+
 from .encoding import blocks, width
 from .labels import label_matrix, task_of
 from .names import has_case_twins, in_order, is_affirmative, is_negative, spellings

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..text import read_bytes
+from fedlab.base.errors import InputError
+from fedlab.base.text import read_bytes
+
 from .table import Column, Table, require_room
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")

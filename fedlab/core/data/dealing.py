@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from .census import agree_on_schema, take_census
 from .names import in_order, recode
 from .partition import Partitioner, follow, rows_by_value

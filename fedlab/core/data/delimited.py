@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError
-from ..text import lines_of, read_rows_text
+from fedlab.base.errors import InputError
+from fedlab.base.text import lines_of, read_rows_text
+
 from .cells import MISSING, CellError, Cells, number
 from .table import MAX_COLUMNS, Column, Table, find_names, unread
 

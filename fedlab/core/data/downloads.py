@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import InputError
-from ..text import read_bytes
+from fedlab.base.errors import InputError
+from fedlab.base.text import read_bytes
 
 MAX_BYTES = 256 << 20
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.sparse import csr_array, hstack
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from .names import is_negative, recode
 from .table import Column, Table, as_categories, require_room
 

@@ -9,9 +9,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from ..codec import Tree
-from ..errors import InputError
-from ..randomness import generator
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.base.randomness import generator
+
 from ..workload import Node
 from .partition import Partitioner, follow
 from .rows import Pool, Rows

@@ -11,8 +11,9 @@ from pydantic import Field
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from fedlab.base.errors import InputError
+
 from .. import registry
-from ..errors import InputError
 from ..settings import FilePath, PluginName
 from ..workload import Node
 from .dealing import FILE_COLUMN

@@ -10,9 +10,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from fedlab.base.errors import InputError
+from fedlab.base.randomness import seeded_torch
+
 from .. import registry
-from ..errors import InputError
-from ..randomness import seeded_torch
 from ..settings import FilePath, PluginName
 from ..workload import Node
 from .arrays import array_table

@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
+from fedlab.base.errors import InputError
+from fedlab.base.text import read_start
+
 from .. import registry
-from ..errors import InputError
-from ..text import read_start
 
 IMAGE_ENDINGS = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from .cells import CellError, Cells
 from .table import Column, Table, find_names, require_room, unread
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..codec import Tree
-from ..errors import InputError
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+
 from .census import take_census
 from .labels import UnknownClass
 from .rows import Pool, Rows

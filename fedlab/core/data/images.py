@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from .arrays import array_table
 from .formats import IMAGE_ENDINGS, visible
 from .table import Column, Table, require_room

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csr_array, issparse, vstack
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from .census import common_names
 from .names import has_case_twins, recode, spellings
 from .table import Column, Table, require_room

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import issparse
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from .names import is_affirmative, is_negative, recode
 from .table import Column, Table, as_categories
 

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..text import read_start, read_text
+from fedlab.base.errors import InputError
+from fedlab.base.text import read_start, read_text
+
 from .formats import ending, published_split, visible
 
 _HEAD_BYTES = 1 << 20

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from ..settings import FilePath
 from ..workload import Node
 from .examples import Examples, ExampleSource

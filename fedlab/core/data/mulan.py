@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ..errors import InputError
-from ..text import read_text
+from fedlab.base.errors import InputError
+from fedlab.base.text import read_text
 
 MAX_BYTES = 16 << 20
 

@@ -5,7 +5,8 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from ..settings import Plugin
 
 

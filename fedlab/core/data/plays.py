@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from ..errors import InputError
-from ..text import read_text
+from fedlab.base.errors import InputError
+from fedlab.base.text import read_text
+
 from .formats import ending, stem, visible
 
 MAX_PLAY_BYTES = 1 << 28

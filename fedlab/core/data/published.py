@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from ..settings import FilePath
 from ..workload import Node
 from .cifar import read_cifar

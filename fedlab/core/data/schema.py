@@ -9,7 +9,8 @@ import torch
 from scipy.sparse import csr_array, issparse
 from torch import Tensor
 
-from ..codec import Tree
+from fedlab.base.codec import Tree
+
 from .encoding import encode_arrays, encode_dense, encode_sparse
 from .labels import class_numbers, label_matrix
 from .table import Column, Table

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from .names import recode
 from .table import Column, Table, as_categories, require_room
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from ..settings import FilePath
 from ..workload import Node
 from .examples import Examples, ExampleSource

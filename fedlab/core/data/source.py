@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..codec import Tree
-from ..errors import InputError
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+
 from ..settings import Plugin
 from ..workload import Node
 from .partition import Partitioner

@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from .. import randomness
-from ..codec import Tree
-from ..errors import InputError
+from fedlab.base import randomness
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+
 from ..workload import Node
 from .partition import Partitioner
 from .rows import Pool, Rows, positions_within

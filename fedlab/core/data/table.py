@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array, hstack, issparse
 
-from ..errors import InputError, suggest
+from fedlab.base.errors import InputError, suggest
+
 from .names import folded_column, number_name
 
 MAX_COLUMNS = 1_000_000

@@ -7,8 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
-from ..errors import InputError
-from ..randomness import generator
+from fedlab.base.errors import InputError
+from fedlab.base.randomness import generator
+
 from ..workload import Node
 from . import splits
 from .augment import crop_and_flip

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compiled import compiled
+from fedlab.base.compiled import compiled
 
 EXHAUSTIVE_CELLS = 500_000_000
 """Up to this many pairs, every one is scored. Above it, only those in nearby clusters."""

@@ -6,7 +6,8 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from ..codec import Tree
+from fedlab.base.codec import Tree
+
 from ..settings import Plugin
 
 Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]

@@ -7,10 +7,11 @@ from pydantic import PrivateAttr
 from scipy.fft import dct, idct
 from torch import Tensor
 
+from fedlab.base.randomness import generator
+
 from ..counts import merge_bins
 from ..data.rows import Rows
 from ..data.schema import Schema
-from ..randomness import generator
 from ..tasks import Multilabel, Task
 from .metric import Line, Metric, Plot, classifying
 

@@ -15,10 +15,11 @@ import torch
 from pydantic import PrivateAttr
 from torch import Tensor
 
+from fedlab.base.errors import InputError, suggest
+
 from ..data.rows import Rows
 from ..data.schema import Schema
 from ..data.sensitive import groups_of
-from ..errors import InputError, suggest
 from ..settings import Settings
 from ..tasks import Task
 from .metric import Metric, Plot, classifying

@@ -9,9 +9,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field
 from torch import Tensor
 
+from fedlab.base.errors import InputError
+
 from ..data.rows import Rows
 from ..data.schema import Schema
-from ..errors import InputError
 from ..run_folder import write_atomically
 from ..scoring import PLOTS_FILE
 from ..settings import Plugin

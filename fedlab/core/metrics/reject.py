@@ -7,10 +7,11 @@ import torch
 from pydantic import Field, PrivateAttr
 from torch import Tensor
 
+from fedlab.base.errors import InputError, suggest
+
 from ..counts import merge_bins
 from ..data.rows import Rows
 from ..data.schema import Schema
-from ..errors import InputError, suggest
 from ..tasks import Task
 from .metric import Line, Metric, Plot, classifying
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from fedlab.base.tensors import Groups
+
 from ..data.rows import Rows
 from ..data.schema import Schema
 from ..tasks import Task
-from ..tensors import Groups
 from ..updates import Metrics
 from .metric import Metric, Plot
 

@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from fedlab.base.errors import InputError
+from fedlab.base.tensors import Tensors
+
 from ..data.rows import Rows, dense
-from ..errors import InputError
-from ..tensors import Tensors
 from .dense import Perceptron, Width, linear_layers
 from .model import Model, image_shape
 from .stacked import Backward

@@ -12,8 +12,9 @@ from pydantic import Field
 from scipy.sparse import csr_array
 from torch import Tensor, nn
 
+from fedlab.base.tensors import Tensors
+
 from ..data.rows import Rows, dense
-from ..tensors import Tensors
 from .model import Model
 from .stacked import Backward, Gradient, Outer, Scattered
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from ..tasks import Task
 from .dense import Width
 from .model import Model

@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from fedlab.base.errors import InputError
+from fedlab.base.randomness import seeded_torch
+from fedlab.base.tensors import Tensors
+
 from ..data.rows import dense
 from ..data.schema import Schema
-from ..errors import InputError
-from ..randomness import seeded_torch
 from ..settings import Plugin
 from ..strategy import Strategy
-from ..tensors import Tensors
 
 
 class Model(Plugin):

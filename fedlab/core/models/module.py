@@ -10,7 +10,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..errors import InputError
+from fedlab.base.errors import InputError
+
 from ..signature import Wrapper
 from .model import Model
 

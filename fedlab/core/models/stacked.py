@@ -10,8 +10,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from fedlab.base.tensors import Tensors
+
 from ..data.rows import Rows
-from ..tensors import Tensors
 
 
 @dataclass

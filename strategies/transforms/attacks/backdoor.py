@@ -5,7 +5,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedlab.core import InputError, randomness, suggest
+from fedlab.base import randomness
+from fedlab.core import InputError, suggest
 from fedlab.core.data.rows import Pool, Rows, dense, positions_within
 from fedlab.core.transform import Scene, Uploads
 

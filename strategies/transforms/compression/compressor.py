@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.core import Tensors, generator, randomness
+from fedlab.base import randomness
+from fedlab.core import Tensors, generator
 from fedlab.core.transform import Compression, Scene, Uploads
 
 from ..vectors import delta_of, require_delta

@@ -9,9 +9,9 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from graphs import is_true, read_table, write_graphs
 
 from fedlab import InputError
+from fedlab.base.codec import pack, unpack
 from fedlab.clients.keys import Channel, Credentials
 from fedlab.core import Client, Node, Reply
-from fedlab.core.codec import pack, unpack
 from fedlab.core.config import load_experiment
 
 NAMES = "alpha", "bravo"

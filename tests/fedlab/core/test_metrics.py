@@ -10,9 +10,9 @@ from kit import SMALL, Tanh, assert_same_models
 from sklearn import metrics as reference
 from sklearn.utils.class_weight import compute_class_weight
 
+from fedlab.base.codec import leaves
 from fedlab.clients.supervised import SupervisedClients
 from fedlab.core import InputError, Node, Task, Tensors
-from fedlab.core.codec import leaves
 from fedlab.core.config import load_experiment
 from fedlab.core.counts import merge_bins
 from fedlab.core.data.schema import Schema

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from fedlab.core import Tensors, randomness
-from fedlab.core.codec import pack, unpack
+from fedlab.base import randomness
+from fedlab.base.codec import pack, unpack
+from fedlab.core import Tensors
 
 PLAIN = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()

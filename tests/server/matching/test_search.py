@@ -6,10 +6,10 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
+from fedlab.base.compiled import compiled
 from fedlab.clients.matching.audit import edge_chance, edge_recovery
 from fedlab.clients.matching.graph import symmetric
 from fedlab.clients.matching.scoring import UNKNOWN, ranks
-from fedlab.core.compiled import compiled
 from fedlab.core.matching import search as searching
 from fedlab.core.matching.search import Score, search, unit
 from fedlab.server.matching.assignment import assign, join

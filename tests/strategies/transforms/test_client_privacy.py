@@ -9,8 +9,8 @@ from kit import SMALL, client_states, federation, last_checkpoint, model_bytes, 
 from opacus.accountants import RDPAccountant
 
 import fedlab
+from fedlab.base.noise import Secret, clipped
 from fedlab.core import InputError, Tensors, accounting
-from fedlab.core.noise import Secret, clipped
 from fedlab.testing.problems import Awkward
 
 WIDTH = 4000

@@ -8,8 +8,8 @@ import torch
 from kit import SMALL, assert_same_models, federation, quadratic, weight
 from torch import nn
 
+from fedlab.base.codec import size_in_bytes
 from fedlab.core import InputError, Model, Task, Tensors
-from fedlab.core.codec import size_in_bytes
 from fedlab.core.config import load_experiment
 from fedlab.core.transform import Compression, Uploads
 from fedlab.strategies.transforms.compression.induced import probabilities

@@ -8,8 +8,8 @@ import pytest
 import torch
 from kit import SMALL, assert_same_models, client_states, federation, quadratic, weight
 
+from fedlab.base.codec import size_in_bytes
 from fedlab.core import InputError, Tensors
-from fedlab.core.codec import size_in_bytes
 from fedlab.core.transform import Aggregator, Attack, Compression, Sampler
 
 # One step of rate 1 takes each client from 0 to its centre.

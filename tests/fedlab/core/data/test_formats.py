@@ -17,11 +17,11 @@ from tables import opened, rows_of, write
 from torch.utils.data import TensorDataset
 
 from fedlab import InputError
+from fedlab.base.randomness import streams
 from fedlab.core.data import arrays, images
 from fedlab.core.data.augment import crop_and_flip
 from fedlab.core.data.files import read_column, read_inputs
 from fedlab.core.data.libsvm import read_libsvm
-from fedlab.core.randomness import streams
 
 ALL = {"test_fraction": 0.0, "standardize": False}
 PIXELS = np.random.default_rng(0).integers(0, [80, 160, 256], (12, 6, 5, 3)).astype(np.uint8)

@@ -8,8 +8,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from tables import agree, opened, rows_of, write
 
 from fedlab import InputError
+from fedlab.base.codec import pack
 from fedlab.core import Node
-from fedlab.core.codec import pack
 from fedlab.core.config import load_experiment
 from fedlab.core.data.files import read_column, read_inputs
 from fedlab.core.data.schema import Schema
