@@ -18,9 +18,9 @@ import numpy as np
 import pandas as pd
 from sklearn.datasets import dump_svmlight_file
 
-from fedlab.core.data.census import agree_on_schema
-from fedlab.core.data.files import File
-from fedlab.core.data.partition import IID
+from fedlab.data.census import agree_on_schema
+from fedlab.data.files import File
+from fedlab.data.partition import IID
 
 
 def write_copies(source: str, times: int, folder: Path) -> int:

@@ -1,6 +1,7 @@
 """The ClientApp, and all that runs beside private data."""
 
-from .collecting import Collected, CollectingClients
-from .nested import NestedClients
+from .supervised.half import SupervisedClients
+from .supervised.nested import NestedClients
+from .training.collecting import Collected, CollectingClients
 
-__all__ = ["Collected", "CollectingClients", "NestedClients"]
+__all__ = ["Collected", "CollectingClients", "NestedClients", "SupervisedClients"]

@@ -10,18 +10,16 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedlab.base.codec import Tree
-from fedlab.base.errors import InputError
 from fedlab.base.process import tune_process
-from fedlab.core import wire
-from fedlab.core.config import validate
-from fedlab.core.engine import LostState, Store
-from fedlab.core.run_folder import is_disk_full
-from fedlab.core.workload import Node
+from fedlab.core import InputError, Node, Tree
+from fedlab.protocol import wire
+from fedlab.protocol.config import validate
+from fedlab.protocol.engine import LostState, Store
+from fedlab.protocol.run_folder import is_disk_full
 
-from .confinement import SiteRule
 from .host import Host
-from .site import Site, discreet
+from .site.confinement import SiteRule
+from .site.serving import Site, discreet
 from .store import DiskStore
 
 Serving = AbstractContextManager[Host]
@@ -52,26 +50,23 @@ class Hosts:
 def client_app(hosts: Callable[[Tree, Context], Serving]) -> ClientApp:
     app = ClientApp()
 
-    def serve(message: Message, context: Context, answer: Callable[[Host, Tree], Tree]) -> Message:
+    @app.query("describe")
+    @app.query("prepare")
+    @app.train("exchange")
+    def serve(message: Message, context: Context) -> Message:
+        answer: Tree = None
         try:
             request = wire.read(message)
             with hosts(request, context) as host:
-                body = answer(host, request["body"])
+                if message.metadata.message_type == wire.EXCHANGE:
+                    answer = host.exchange(request["body"])
+                elif message.metadata.message_type == wire.PREPARE:
+                    host.prepare(**request["body"])
+                else:
+                    answer = _describe(host, context)
         except Exception as error:
             return wire.refusal(*_explain(error, context), message)
-        return wire.reply({"body": body, "notes": host.take_notes()}, message)
-
-    @app.query("describe")
-    def describe(message: Message, context: Context) -> Message:
-        return serve(message, context, lambda host, _: _describe(host, context))
-
-    @app.query("prepare")
-    def prepare(message: Message, context: Context) -> Message:
-        return serve(message, context, lambda host, body: host.prepare(**body))
-
-    @app.train("exchange")
-    def exchange(message: Message, context: Context) -> Message:
-        return serve(message, context, lambda host, body: host.exchange(body))
+        return wire.reply({"body": answer, "notes": host.take_notes()}, message)
 
     return app
 

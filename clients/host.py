@@ -1,22 +1,17 @@
 """A node's side of an exchange: run a step for a shard of clients, check each update, and sum."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Mapping
 
-from fedlab.base.codec import Tree, size_in_bytes
-from fedlab.base.errors import InputError, RunError
-from fedlab.base.tensors import Tensors
-from fedlab.core.engine import LostState, Store
-from fedlab.core.run_folder import is_disk_full
-from fedlab.core.updates import Dropped, Reply, Shapes, Stack, Update, shapes_of
-from fedlab.core.workload import Client, Experiment, Node, Request
+from fedlab.base.codec import size_in_bytes
+from fedlab.core import Client, Experiment, Node, Reply, Tensors, Tree, Update
+from fedlab.protocol.engine import Store
+from fedlab.protocol.updates import Dropped, Shapes, StackedUpdates, shapes_of
+from fedlab.protocol.wire import Exchange, NodeAnswer, NodeCall, node_answer
+from fedlab.protocol.workload import Request, find_step
+
+from .failures import failure
 
 _AGREEMENT = -1, 0  # its place in the store, beside the clients' states
-
-T = TypeVar("T")
-
-logger = logging.getLogger("fedlab")
 
 
 class Host:
@@ -38,11 +33,22 @@ class Host:
         self._half.prepare(agreed)
         self._prepared = True
 
-    def exchange(self, message: Tree) -> list[Tree]:
+    def exchange(self, message: Exchange) -> list[NodeAnswer]:
         if not self._prepared:
             self._half.prepare(self.store.get(*_AGREEMENT))
             self._prepared = True
-        answers = [self._answer(call, message["exchange"]) for call in message["calls"]]
+        answers = []
+        for call in message["calls"]:
+            method = find_step(self._half, call["step"])
+            request = self._request(call)
+            total = _NodeSum(call, self.store, message["exchange"])
+            if method.serves == "client":
+                for client in request.clients:
+                    self._serve_one(method, request, client, total)
+            else:
+                for outcome in method(request):
+                    total.add(outcome)
+            answers.append(total.answer())
         self.store.commit()
         return answers
 
@@ -50,77 +56,42 @@ class Host:
         notes, self.node.notes = self.node.notes, []
         return notes
 
-    def _answer(self, call: Tree, version: int) -> Tree:
-        versions: Mapping[int, Sequence[int]] = call["versions"]
-
+    def _request(self, call: NodeCall) -> Request:
         def state_of(client: int) -> Tree:
-            current = versions[client][0] if client in versions else 0
-            return self.store.get(client, current) if current else None
+            versions = call["versions"].get(client)
+            return self.store.get(client, versions[0]) if versions and versions[0] else None
 
-        def remember(client: int, state: Tree) -> None:
-            self.store.put(client, version, state, keep=versions.get(client, ()))
-
-        request = Request(call["round"], call["clients"], call["payload"], call["each"], state_of)
-        tally = _Tally(call["gather"], call["shapes"], None if call["read_only"] else remember)
-        method = getattr(self._half, call["step"], None)
-        serves = getattr(method, "serves", None)
-        if method is None or serves is None:
-            raise RunError(f"{type(self._half).__name__} has no step '{call['step']}'")
-        if serves == "client":
-            for client in request.clients:
-                self._serve_one(method, request, client, tally)
-        else:
-            for outcome in method(request):
-                tally.add(outcome)
-        return tally.to_tree()
+        return Request(call["round"], call["clients"], call["payload"], call["each"], state_of)
 
     def _serve_one(
-        self, method: Callable[[Client], Update], request: Request, client: int, tally: "_Tally"
+        self, method: Callable[[Client], Update], request: Request, client: int, total: "_NodeSum"
     ) -> None:
         state, own = request.state_of(client), request.each.get(client)
         view = Client(client, request.round, request.payload, own, state, self.experiment.seed)
         try:
             update = method(view)
         except Exception as error:
-            tally.add(failure(client, error))
+            total.add(failure(client, error))
         else:
             changed = None if view.state is state else view.state
-            tally.add_one(client, update, changed, size_in_bytes(update.values))
+            total.add_one(client, update, changed, size_in_bytes(update.values))
 
 
-def failure(client: int, error: Exception) -> Dropped:
-    """One client's exception drops that client. Those that concern the whole run go on up."""
-    if isinstance(error, InputError | LostState) or is_disk_full(error):
-        raise error
-    logger.debug("client %d failed", client, exc_info=error)
-    return Dropped(client, f"{type(error).__name__}: {error}")
+class _NodeSum:
+    """Checks each update of a call, and adds it up or keeps it apart."""
 
-
-def in_chunks(work: Callable[[list[int]], T], chunks: Iterator[list[int]]) -> Iterator[T | Dropped]:
-    """A chunk that raises is redone client by client, so the culprit's shard-mates still count."""
-    for chunk in chunks:
-        try:
-            result = work(chunk)
-        except Exception as error:
-            dropped = failure(chunk[0], error)
-            yield from in_chunks(work, ([c] for c in chunk)) if len(chunk) > 1 else [dropped]
-        else:
-            yield result
-
-
-class _Tally:
-    def __init__(
-        self, gather: bool, shapes: Shapes | None, remember: Callable[[int, Tree], None] | None
-    ) -> None:
-        self._gather, self._shapes, self._remember = gather, shapes, remember
+    def __init__(self, call: NodeCall, store: Store, version: int) -> None:
+        self._call, self._store, self._version = call, store, version
+        self._gather, self._shapes = call["gather"], call["shapes"]
         self._reply = Reply()
         self._changed: list[int] = []
         self._bytes = 0
 
-    def add(self, outcome: Stack | Dropped) -> None:
+    def add(self, outcome: StackedUpdates | Dropped) -> None:
         if isinstance(outcome, Dropped):
             self._reply.dropped[outcome.client] = outcome.reason
             return
+        self._reply.by_client |= outcome.by_client
         states = outcome.states or [None] * len(outcome.clients)
         sent, terms = size_in_bytes(outcome.values), outcome if self._gather else outcome.terms()
         if not self._gather and (total := self._clean_total(terms)):
@@ -147,11 +118,10 @@ class _Tally:
         self._bytes += sent
         self._keep(client, state)
 
-    def to_tree(self) -> Tree:
-        each = {client: vars(update) for client, update in self._reply.each.items()}
-        return vars(self._reply) | {"each": each, "changed": self._changed, "bytes": self._bytes}
+    def answer(self) -> NodeAnswer:
+        return node_answer(self._reply, self._changed, self._bytes)
 
-    def _clean_total(self, stack: Stack) -> Update | None:
+    def _clean_total(self, stack: StackedUpdates) -> Update | None:
         """With positive weights, a sum is finite only if every term is: one check serves all."""
         rows = len(stack.clients)
         if any(t.shape[:1] != (rows,) for t in stack.values.values()) or stack.weights.min() <= 0:
@@ -167,6 +137,6 @@ class _Tally:
         return shapes_of(self._reply.total or update.values)
 
     def _keep(self, client: int, state: Tree) -> None:
-        if state is not None and self._remember is not None:
-            self._remember(client, state)
+        if state is not None and not self._call["read_only"]:
+            self._store.put(client, self._version, state, self._call["versions"].get(client, ()))
             self._changed.append(client)

@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedlab.base.codec import Tree, pack, size_in_bytes, unpack
-from fedlab.core.checkpoint import seal, unseal
-from fedlab.core.engine import LostState
+from fedlab.base.codec import pack, size_in_bytes, unpack
+from fedlab.core import Tree
+from fedlab.protocol.checkpoint import seal, unseal
+from fedlab.protocol.engine import LostState
 
 FILE_NAME = "clients.sqlite"
 _PART_BYTES = 1 << 28  # SQLite refuses a value of over 1 GB

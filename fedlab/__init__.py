@@ -10,9 +10,9 @@ if not (Path(__file__).parent / "server").is_dir():
 
 if TYPE_CHECKING:
     from .base.errors import InputError, RunError
-    from .policy import Policy, load_policy
-    from .predictor import predict
-    from .results import Results, load
+    from .results.loading import Results, load
+    from .results.policy import Policy, load_policy
+    from .results.predictor import predict
     from .runner import resume, run
     from .studies.study import Study, load_study
     from .studies.sweeps import sweep
@@ -35,10 +35,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "core.errors": ("InputError", "RunError"),
-    "policy": ("Policy", "load_policy"),
-    "predictor": ("predict",),
-    "results": ("Results", "load"),
+    "base.errors": ("InputError", "RunError"),
+    "results.policy": ("Policy", "load_policy"),
+    "results.predictor": ("predict",),
+    "results.loading": ("Results", "load"),
     "runner": ("resume", "run"),
     "studies.study": ("Study", "load_study"),
     "studies.sweeps": ("sweep",),

@@ -9,9 +9,9 @@ from flwr.app import Context
 
 from fedlab.base.errors import InputError, RunError
 from fedlab.clients.app import client_app, process_host
-from fedlab.core.config import in_bundle
 from fedlab.deploy.fitting import BAD_INPUT, fit_to_sites
 from fedlab.deploy.kits import KIT_VARIABLE, ServerKit
+from fedlab.protocol.config import in_bundle
 from fedlab.runner import new_job, resumed_job
 from fedlab.server.app import server_app
 from fedlab.server.job import Job

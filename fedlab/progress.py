@@ -10,9 +10,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from fedlab.core.run_folder import RunFolder
-from fedlab.core.updates import Metrics
-from fedlab.core.workload import Experiment
+from fedlab.protocol.run_folder import RunFolder
+from fedlab.protocol.updates import Metrics
+from fedlab.protocol.workload import Experiment
 from fedlab.server.job import Observer
 
 SECONDS_BETWEEN_LINES = 2.0

@@ -10,16 +10,17 @@ from flwr.app import Context, RecordDict
 from fedlab.base.errors import InputError
 from fedlab.clients.app import engine_app
 from fedlab.clients.store import BufferedStore, DiskStore
-from fedlab.core import registry
-from fedlab.core.config import Override, Source, flatten, load_experiment, to_raw
-from fedlab.core.engine import Engine, Nodes
-from fedlab.core.run_folder import RunFolder
-from fedlab.core.updates import Metrics
-from fedlab.core.workload import Experiment
+from fedlab.plugins import registry
+from fedlab.plugins.compatibility import Property
 from fedlab.progress import progress
+from fedlab.protocol.config import Override, Source, flatten, load_experiment, to_raw
+from fedlab.protocol.engine import Engine, Nodes
+from fedlab.protocol.run_folder import RunFolder
+from fedlab.protocol.updates import Metrics
+from fedlab.protocol.workload import Experiment
 from fedlab.report import ReportWriter
 from fedlab.report.trackers import Callback, TensorBoard
-from fedlab.results import Results, load
+from fedlab.results.loading import Results, load
 from fedlab.server.app import server_app
 from fedlab.server.job import Job, Observer
 
@@ -94,9 +95,8 @@ def resumed_job(
     folder = RunFolder.open(path)
     with folder.locked(), progress(quiet) as display:
         stored, experiment = (load_experiment(folder.config, given) for given in ((), overrides))
-        for part in stored.parts().values():
-            if reason := part.rules_out().get("resume"):
-                raise InputError(f"this run cannot be resumed: {reason}.")
+        if reason := stored.ruled_out(Property.RESUME):
+            raise InputError(f"this run cannot be resumed: {reason}.")
         old, new = flatten(to_raw(stored)), flatten(to_raw(experiment))
         for key in old | new:
             if old.get(key) != new.get(key) and key not in stored.adjustable:

@@ -1,6 +1,7 @@
 """The ServerApp, and all that coordinates."""
 
-from .collecting import CollectingServer
-from .nested import NestedServer
+from .supervised.half import SupervisedServer
+from .supervised.nested import NestedServer
+from .training.collecting import CollectingServer
 
-__all__ = ["CollectingServer", "NestedServer"]
+__all__ = ["CollectingServer", "NestedServer", "SupervisedServer"]

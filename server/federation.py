@@ -2,13 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
-from fedlab.base.codec import Tree, size_in_bytes
-from fedlab.base.errors import RunError
-from fedlab.core import wire
-from fedlab.core.checkpoint import Checkpoint
-from fedlab.core.updates import Reply, Update, shapes_of
-from fedlab.core.workload import Call
+from fedlab.base.codec import size_in_bytes
+from fedlab.core import Call, Reply, RunError, Tree, Update
+from fedlab.protocol import wire
+from fedlab.protocol.checkpoint import Checkpoint
+from fedlab.protocol.updates import shapes_of
+from fedlab.protocol.wire import Exchange, NodeAnswer, NodeCall
 
 from .job import Job
 from .nodes import Failure, NodeNetwork
@@ -28,7 +29,8 @@ class RoundFederation:
         evaluation: Call | None,
         job: Job,
     ) -> None:
-        self.simulated, self.folder = nodes.simulated, job.folder.path
+        self.simulated = nodes.simulated
+        self.folder: Path | None = job.folder.path
         self._quorum = job.experiment.quorum or 0
         self.round, self.exchange, self.note = before.round + 1, before.exchange, note
         self.versions: dict[int, int] = {}
@@ -37,25 +39,23 @@ class RoundFederation:
         self._nodes, self._earlier = nodes, [before.versions, *on_disk]
         self._evaluation, self._evaluated = evaluation, None if evaluation else Reply()
 
-    def call(self, call: Call) -> Reply:
-        return self._exchange(call)
-
     def evaluated(self) -> Reply:
         """The reply to the evaluation, which goes alone if no call has taken it along."""
         if self._evaluated is None:
-            self._exchange(None)
+            self.call(None)
         assert self._evaluated is not None
         return self._evaluated
 
-    def _exchange(self, call: Call | None) -> Reply:
+    def call(self, call: Call | None) -> Reply:
+        """One exchange. The last round's evaluation goes along with the first."""
         rider = self._evaluation if self._evaluated is None else None
         self.exchange += 1
-        parts: dict[int, list[tuple[Call, Tree, Reply]]] = defaultdict(list)
+        parts: dict[int, list[tuple[Call, NodeCall, Reply]]] = defaultdict(list)
         riding, calling = _pieces(rider), _pieces(call)
         for place, (one, own) in enumerate(riding + calling):
             for index, part in self._split(one, riding=place < len(riding)).items():
                 parts[index].append((one, part, own))
-        bodies = {
+        bodies: dict[int, Exchange] = {
             index: {"exchange": self.exchange, "calls": [part for _, part, _ in own]}
             for index, own in parts.items()
         }
@@ -64,8 +64,9 @@ class RoundFederation:
                 raise answer.error() if answer.code == wire.DISK_FULL else RunError(answer.reason)
             for place, (one, part, own) in enumerate(parts[index]):
                 self._receive(one, part, answer, place, own)
-        ridden, reply = _whole(rider, riding), _whole(call, calling)
+        reply = call.joined([own for _, own in calling]) if call else Reply()
         if rider:
+            ridden = rider.joined([own for _, own in riding])
             self._evaluated = self._settle(
                 ridden, rider.quorum, f"Evaluating round {self.round - 1}"
             )
@@ -78,7 +79,7 @@ class RoundFederation:
             self._count(call, reply)
         return reply
 
-    def _split(self, call: Call, riding: bool) -> dict[int, Tree]:
+    def _split(self, call: Call, riding: bool) -> dict[int, NodeCall]:
         shards: dict[int, list[int]] = defaultdict(list)
         for client in sorted({int(client) for client in call.clients}):
             shards[self._nodes.index_of(client)].append(client)
@@ -98,23 +99,28 @@ class RoundFederation:
         }
 
     def _versions_of(self, clients: list[int]) -> dict[int, list[int]]:
-        """Each client's current version, then those that a checkpoint may still return to."""
         named = {}
         for client in clients:
             if current := self.versions.get(client) or self._earlier[0].get(client):
                 named[client] = [current, *{own.get(client, current) for own in self._earlier}]
         return named
 
-    def _receive(self, call: Call, part: Tree, answer: Tree, place: int, reply: Reply) -> None:
+    def _receive(self, call: Call, part: NodeCall, answer: Tree, place: int, reply: Reply) -> None:
         """Add one node's answer, unless something is wrong with it as a whole."""
         try:
             if isinstance(answer, Failure):
                 raise ValueError(answer.reason)
-            own = answer[place]
+            own: NodeAnswer = answer[place]
             updates = _checked(call, own, set(part["clients"]), reply)
+            by_client = {
+                client: {str(name): float(value) for name, value in metrics.items()}
+                for client, metrics in own["by_client"].items()
+                if client in own["accepted"]
+            }
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             reply.dropped |= dict.fromkeys(part["clients"], str(error))
             return
+        reply.by_client |= by_client
         if call.gather:
             for client, update in updates.items():
                 reply.add_one(client, update)
@@ -149,27 +155,19 @@ class RoundFederation:
 
     def _count(self, call: Call, reply: Reply) -> None:
         # As if every client were a machine, so that no engine or worker count changes the figure.
-        sent = sum(size_in_bytes(one.payload) * len(one.clients) for one, _ in _pieces(call))
+        sent = sum(size_in_bytes(one.payload) * len(one.clients) for one in call.pieces())
         sent += size_in_bytes(dict(call.each))
-        updates = 0 if call.step == "protocol" else len(reply.accepted)  # keys are no updates
+        updates = len(reply.accepted) if call.counts_as_update else 0
         self.counts.update(client_updates=updates, bytes_down=sent)
         self.dropped |= reply.dropped.keys()
 
 
 def _pieces(call: Call | None) -> list[tuple[Call, Reply]]:
     """The calls that this one is sent as, each with a reply to fill."""
-    calls = [] if call is None else call.divide(call) if call.divide else [call]
-    return [(one, Reply()) for one in calls]
+    return [(one, Reply()) for one in call.pieces()] if call else []
 
 
-def _whole(call: Call | None, pieces: list[tuple[Call, Reply]]) -> Reply:
-    replies = [reply for _, reply in pieces]
-    if call and call.divide:
-        return Reply.joined(replies, add=call.shapes is None)
-    return replies[0] if replies else Reply()
-
-
-def _checked(call: Call, answer: Tree, asked: set[int], so_far: Reply) -> dict[int, Update]:
+def _checked(call: Call, answer: NodeAnswer, asked: set[int], so_far: Reply) -> dict[int, Update]:
     """A node's gathered updates. Raises ValueError if its answer cannot be trusted."""
     accepted = set(answer["accepted"])
     if len(accepted) < len(answer["accepted"]) or not set(answer["changed"]) <= accepted <= asked:

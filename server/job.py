@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedlab.core.run_folder import RunFolder
-from fedlab.core.updates import Metrics
-from fedlab.core.workload import Experiment
+from fedlab.core import Experiment, Metrics
+from fedlab.protocol.run_folder import RunFolder
 
 
 class Observer:

@@ -7,13 +7,11 @@ from dataclasses import replace
 
 from flwr.serverapp import Grid
 
-from fedlab.base.errors import InputError, RunError
-from fedlab.core import checkpoint
-from fedlab.core.checkpoint import Checkpoint
-from fedlab.core.config import to_toml
-from fedlab.core.run_folder import is_disk_full, write_atomically
-from fedlab.core.updates import Metrics
-from fedlab.core.workload import Experiment, Referee
+from fedlab.core import Experiment, InputError, Metrics, Referee, RunError
+from fedlab.protocol import checkpoint
+from fedlab.protocol.checkpoint import Checkpoint
+from fedlab.protocol.config import to_toml
+from fedlab.protocol.run_folder import is_disk_full, write_atomically
 
 from .federation import RoundFederation
 from .interrupts import deferred_interrupt
@@ -187,7 +185,7 @@ class Loop:
 
 
 def _check_quorum(experiment: Experiment) -> None:
-    cohort = getattr(experiment.parts().get("clients"), "per_round", None) or experiment.population
+    cohort = experiment.clients_in_round()
     if (experiment.quorum or 0) > cohort:
         raise InputError(
             f"quorum is {experiment.quorum}, but a round has only {cohort} clients. Lower it."

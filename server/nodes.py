@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedlab.base.codec import Tree
-from fedlab.base.errors import InputError, RunError
-from fedlab.core import wire
-from fedlab.core.config import to_raw
-from fedlab.core.engine import LostState
+from fedlab.core import InputError, RunError, Tree
+from fedlab.protocol import wire
+from fedlab.protocol.config import to_raw
+from fedlab.protocol.engine import LostState
 
 from .job import Job
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedlab.base.codec import Tree, leaves
-from fedlab.base.errors import InputError, RunError
-from fedlab.core import checkpoint
-from fedlab.core.checkpoint import Checkpoint
-from fedlab.core.engine import LostState
-from fedlab.core.run_folder import RunFolder
+from fedlab.base.codec import leaves
+from fedlab.core import InputError, RunError, Tree
+from fedlab.protocol import checkpoint
+from fedlab.protocol.checkpoint import Checkpoint
+from fedlab.protocol.engine import LostState
+from fedlab.protocol.run_folder import RunFolder
 
 from .nodes import NodeNetwork
 

@@ -13,11 +13,11 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedlab.base.codec import Tree, pack, unpack
-from fedlab.base.errors import InputError, RunError
-from fedlab.core import wire
-from fedlab.core.checkpoint import seal, unseal
-from fedlab.core.run_folder import write_atomically
+from fedlab.base.codec import pack, unpack
+from fedlab.core import InputError, RunError, Tree
+from fedlab.protocol import wire
+from fedlab.protocol.checkpoint import seal, unseal
+from fedlab.protocol.run_folder import write_atomically
 
 from .job import Job
 from .nodes import Failure, NodeNetwork

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from fedlab.core import LocalRun, Strategy, Tensors
+from fedlab.core import LocalRun, Property, Strategy, Tensors
 
 
 class Ditto(Strategy):
@@ -14,11 +14,13 @@ class Ditto(Strategy):
     Personalization".
     """
 
+    proximal_setting = "pull"
+
     pull: float = Field(0.1, ge=0)
     """The strength λ. At 0 a client trains alone. Keep λ · train.lr below 1."""
 
     def needs(self) -> dict[str, str]:
-        return {"descents": "Ditto trains two models in a round"}
+        return {Property.DESCENTS: "Ditto trains two models in a round"}
 
     def keeps(self, name: str, names: Sequence[str]) -> bool:
         return True

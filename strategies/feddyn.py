@@ -1,6 +1,6 @@
 from pydantic import Field
 
-from fedlab.core import Groups, LocalRun, Strategy, Tensors
+from fedlab.core import Groups, LocalRun, Property, Strategy, Tensors
 
 
 class FedDyn(Strategy):
@@ -15,12 +15,13 @@ class FedDyn(Strategy):
     """
 
     unsent = ("s",)
+    proximal_setting = "alpha"
 
     alpha: float = Field(0.01, gt=0)
     """The strength α of the regularizer. Keep α · train.lr below 1."""
 
     def needs(self) -> dict[str, str]:
-        return {"exact mean": "FedDyn adds up the clients' changes, so an error never fades"}
+        return {Property.EXACT_MEAN: "FedDyn adds up the clients' changes, so an error never fades"}
 
     def server_variables(self, x: Tensors) -> dict[str, Tensors]:
         return {"s": x.zeros_like()}

@@ -1,4 +1,4 @@
-from fedlab.core import Groups, LocalRun, Strategy, Tensors
+from fedlab.core import Groups, LocalRun, Property, Strategy, Tensors
 
 
 class FedNova(Strategy):
@@ -14,7 +14,7 @@ class FedNova(Strategy):
     """
 
     def needs(self) -> dict[str, str]:
-        return {"sgd": "FedNova's normalization is defined for SGD"}
+        return {Property.SGD: "FedNova's normalization is defined for SGD"}
 
     def upload(self, local: LocalRun) -> dict[str, Tensors]:
         k, rho = local.steps, local.train.momentum

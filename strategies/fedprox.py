@@ -11,6 +11,8 @@ class FedProx(Strategy):
     Li et al. 2020, "Federated Optimization in Heterogeneous Networks".
     """
 
+    proximal_setting = "mu"
+
     mu: float = Field(0.01, ge=0)
     """The strength μ of the pull. Keep μ · train.lr below 1."""
 

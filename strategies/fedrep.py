@@ -1,6 +1,6 @@
 from pydantic import Field
 
-from fedlab.core import LocalRun
+from fedlab.core import LocalRun, Property
 
 from .lsgd_pfl import PrivateParameters
 
@@ -16,7 +16,7 @@ class FedRep(PrivateParameters):
     """The head gets this many times the epochs or steps of [train]."""
 
     def needs(self) -> dict[str, str]:
-        return {"descents": "FedRep trains the head and the body in turn"}
+        return {Property.DESCENTS: "FedRep trains the head and the body in turn"}
 
     def train(self, local: LocalRun) -> None:
         head = [name for name in local.y if name not in local.x]

@@ -1,6 +1,6 @@
 from pydantic import Field
 
-from fedlab.core import LocalRun, Strategy
+from fedlab.core import LocalRun, Property, Strategy
 
 
 class FineTuning(Strategy):
@@ -13,7 +13,7 @@ class FineTuning(Strategy):
     """Fine-tuning takes this many times the epochs or steps of [train]."""
 
     def needs(self) -> dict[str, str]:
-        return {"descents": "fine-tuning passes over the rows again"}
+        return {Property.DESCENTS: "fine-tuning passes over the rows again"}
 
     def adapt(self, local: LocalRun) -> None:
         local.descend(times=self.tuning_work)

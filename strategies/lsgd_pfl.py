@@ -47,6 +47,8 @@ class Mixture(Strategy):
     f_i(w, β_i) = f_i(β_i) + (λ/2) ‖β_i − w‖²
     """
 
+    proximal_setting = "penalty"
+
     penalty: float = Field(0.1, ge=0)
     """The strength λ of the tie. Keep λ · train.lr below 1."""
     shared_lr: float | None = Field(None, gt=0)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from fedlab.core import LocalRun, Strategy, Tensors
+from fedlab.core import LocalRun, Property, Strategy, Tensors
 
 
 class Moon(Strategy):
@@ -23,7 +23,7 @@ class Moon(Strategy):
     """The temperature τ."""
 
     def needs(self) -> dict[str, str]:
-        return {"extra loss": "MOON adds a term to the loss"}
+        return {Property.EXTRA_LOSS: "MOON adds a term to the loss"}
 
     def client_variables(self, y: Tensors) -> dict[str, Tensors]:
         return {"previous": y}

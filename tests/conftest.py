@@ -29,7 +29,7 @@ def run(tmp_path):
 @pytest.fixture
 def messages(monkeypatch):
     """Every message of the local engine, decoded: (request, reply or None)."""
-    from fedlab.core import wire
+    from fedlab.protocol import wire
     from fedlab.server.engines.local import LocalGrid
 
     seen, deliver = [], LocalGrid.deliver

@@ -8,7 +8,7 @@ from _common import header, over_seeds, row, spread
 from scipy.optimize import brentq
 
 import fedlab
-from fedlab.core.config import load_experiment
+from fedlab.protocol.config import load_experiment
 
 
 def power_error(results: fedlab.Results) -> float:

@@ -9,12 +9,11 @@ from _common import header, over_seeds, row, spread
 from torch import Tensor
 
 import fedlab
-from fedlab.core import Schema
-from fedlab.core.config import load_experiment, to_raw
-from fedlab.core.models.model import Network
-from fedlab.core.transform import Scene
-from fedlab.strategies.transforms.aggregators.stackelberg import meta
-from fedlab.strategies.transforms.aggregators.stackelberg.game import Game
+from fedlab.core import Scene, Schema
+from fedlab.core.model import Network
+from fedlab.protocol.config import load_experiment, to_raw
+from fedlab.strategies.aggregators.stackelberg import meta
+from fedlab.strategies.aggregators.stackelberg.game import Game
 from fedlab.testing.runs import last_checkpoint
 
 EXPERIMENT = load_experiment("meta-stackelberg")

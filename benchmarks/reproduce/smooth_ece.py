@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from _common import header, over_seeds, row, spread
 
-from fedlab.core.metrics.calibration import SmoothECE, histograms
+from fedlab.metrics.calibration import SmoothECE, histograms
 
 header("Calibrated predictions", "smECE over 20 seeds")
 for rows in (1000, 10_000, 100_000):

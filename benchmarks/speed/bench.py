@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 from work import Outcome, plain_loop
 
 from fedlab.base.process import tune_process
-from fedlab.core.config import load_experiment
+from fedlab.protocol.config import load_experiment
 
 BASE = {
     "rounds": 100,

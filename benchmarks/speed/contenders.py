@@ -16,7 +16,7 @@ from work import Outcome, Work
 
 import fedlab
 from fedlab.core import Node, Task, agree_on_schema, seeded_torch
-from fedlab.core.config import to_toml
+from fedlab.protocol.config import to_toml
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]

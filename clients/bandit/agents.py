@@ -9,18 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.base.codec import Tree
-from fedlab.base.randomness import generator
-from fedlab.core.bandit import exploration
-from fedlab.core.bandit.experiment import BanditExperiment
-from fedlab.core.data.rows import Pool, Rows
-from fedlab.core.data.schema import Schema
-from fedlab.core.updates import Dropped, Metrics, Stack
-from fedlab.core.workload import Node, Request, shard_step
+from fedlab.core import Metrics, Node, Pool, Rows, Schema, Tree, generator
+from fedlab.protocol.updates import Dropped, StackedUpdates
+from fedlab.protocol.workload import Request, shard_step
+from fedlab.workloads.bandit import exploration
+from fedlab.workloads.bandit.experiment import BanditExperiment
 
-from ..host import in_chunks
-from ..training.evaluation import evaluate
+from ..failures import ChunkQueue
+from ..training.evaluation import Evaluator
 from ..training.half import LearningClients
+from ..training.learner import LocalData
 from .regression import reward_learner
 from .worlds import World, open_world
 
@@ -38,12 +36,13 @@ class Agents(LearningClients[BanditExperiment]):
         self._test_rows = self._world.test
 
     def describe(self, shard: range) -> Tree:
-        uniform = self.experiment.strategy.weighting == "uniform"
-        return {
-            "census": self._world.census(shard),
-            "weight": float(len(shard) if uniform else sum(map(self._bandit.speed, shard))),
-            "testers": self._scorers(self._world.testers(shard)),
-        }
+        world, speeds = self._world, np.array([*map(self._bandit.speed, shard)])
+        found = self._description(
+            world.census(shard), np.ceil(speeds), speeds, world.testers(shard)
+        )
+        if self.experiment.strategy.weighting != "uniform":
+            found["weight"] = sum(speeds.tolist())  # in order: NumPy's sum rounds differently
+        return found
 
     def prepare(self, agreed: Tree) -> None:
         schema = Schema.from_tree(agreed["schema"])
@@ -53,25 +52,24 @@ class Agents(LearningClients[BanditExperiment]):
         self._learner = reward_learner(self.experiment, self._bandit, agreed, self.node)
 
     @shard_step
-    def play(self, request: Request) -> Iterator[Stack | Dropped]:
+    def play(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
         # Agents that share the whole model share a forward pass.
         longest = max(self._bandit.interactions(agent, request.round) for agent in request.clients)
         together = 1 if self._learner.network.kept else max(1, _BLOCK_ROWS // max(longest, 1))
         for agents in _groups(request.clients, _AGENTS_AT_ONCE):
             played: dict[int, tuple[Log, Metrics]] = {}
-            for outcome in in_chunks(partial(self._act, request), _groups(agents, together)):
-                if isinstance(outcome, Dropped):
-                    yield outcome
-                else:
-                    played |= outcome
+            chunks = ChunkQueue(_groups(agents, together))
+            for chunk in chunks:
+                with chunks.attempt(chunk):
+                    played |= self._act(request, chunk)
+            yield from chunks.dropped
             sizes = np.array([len(log["arms"]) for log, _ in played.values()])
-            learn = partial(self._learn, request, played)
-            yield from self._learner.in_chunks(request, np.array(list(played)), sizes, learn)
+            yield from self._learner.train(request, [*played], sizes, partial(self._logged, played))
 
     @shard_step
-    def evaluate(self, request: Request) -> Iterator[Stack | Dropped]:
+    def evaluate(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
         self._require_scoring()
-        return evaluate(self._learner, request, self._world.test, self._score)
+        return Evaluator(self._learner, self._world.test, self._score).run(request)
 
     @torch.no_grad()
     def _act(self, request: Request, agents: list[int]) -> dict[int, tuple[Log, Metrics]]:
@@ -110,9 +108,7 @@ class Agents(LearningClients[BanditExperiment]):
             log = {name: np.concatenate([state["log"][name], log[name]]) for name in log}
         return log, earned
 
-    def _learn(
-        self, request: Request, played: Mapping[int, tuple[Log, Metrics]], agents: list[int]
-    ) -> Stack:
+    def _logged(self, played: Mapping[int, tuple[Log, Metrics]], agents: list[int]) -> LocalData:
         logs, earned = zip(*(played[agent] for agent in agents), strict=True)
         joined = {name: np.concatenate([log[name] for log in logs]) for name in logs[0]}
         rows = Rows(
@@ -124,13 +120,11 @@ class Agents(LearningClients[BanditExperiment]):
         # Logs grow in proportion to speed. Unlike a log's length, a speed is the same weight in
         # every round, which SCAFFOLD's c needs to stay the mean of the c_i.
         speeds = np.array([self._bandit.speed(agent) for agent in agents])
-        stack = self._learner.train_chunk(request, agents, pool, speeds)
-        for name in earned[0]:
-            stack.metrics[name] = torch.tensor([own[name] for own in earned], dtype=torch.float64)
-        if self._bandit.memory == "all":
-            states = stack.states or [{}] * len(agents)
-            stack.states = [state | {"log": log} for state, log in zip(states, logs, strict=True)]
-        return stack
+        metrics = {
+            n: torch.tensor([own[n] for own in earned], dtype=torch.float64) for n in earned[0]
+        }
+        states = [{"log": log} for log in logs if self._bandit.memory == "all"]
+        return LocalData(pool, speeds, metrics, states)
 
     def _score(self, outputs: Tensor, rows: Rows, agents: np.ndarray) -> Mapping[str, Tensor]:
         available = torch.from_numpy(self._arm_sets[agents % len(self._arm_sets)]).to(

@@ -10,14 +10,13 @@ from scipy.sparse import csr_array
 from scipy.special import softmax
 from torch import Tensor
 
-from fedlab.base.errors import InputError
-from fedlab.base.randomness import generator
-from fedlab.core.bandit import exploration
-from fedlab.core.bandit.log import Outcomes
-from fedlab.core.bandit.offline import Logger
-from fedlab.core.data.names import recode
-from fedlab.core.data.rows import Pool, Rows, select
-from fedlab.core.data.table import require_room
+from fedlab.core import InputError, Pool, Rows, generator
+from fedlab.data.names import recode
+from fedlab.data.rows import select
+from fedlab.data.table import require_room
+from fedlab.workloads.bandit import exploration
+from fedlab.workloads.bandit.log import Outcomes
+from fedlab.workloads.bandit.offline import Logger
 
 MAX_GENERATED = 100_000_000
 

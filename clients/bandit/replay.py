@@ -6,19 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.base.codec import Tree
-from fedlab.base.errors import InputError
-from fedlab.core.bandit import estimators
-from fedlab.core.bandit.log import Log, LogData
-from fedlab.core.bandit.offline import Logger, LogsExperiment
-from fedlab.core.data.rows import Rows, unit_rows
-from fedlab.core.data.schema import Schema
-from fedlab.core.data.splits import TEST, TRAIN
-from fedlab.core.updates import Dropped, Stack
-from fedlab.core.workload import Node, Request, shard_step
+from fedlab.core import InputError, Node, Rows, Schema, Tree
+from fedlab.data.rows import unit_rows
+from fedlab.data.splits import TEST, TRAIN
+from fedlab.protocol.updates import Dropped, StackedUpdates
+from fedlab.protocol.workload import Request, shard_step
+from fedlab.workloads.bandit import estimators
+from fedlab.workloads.bandit.log import Log, LogData
+from fedlab.workloads.bandit.offline import Logger, LogsExperiment
 
-from ..training.evaluation import evaluate
+from ..training.evaluation import Evaluator
 from ..training.half import LearningClients
+from ..training.learner import LocalData
 from .events import Events, GeneratedEvents, RecordedEvents
 from .regression import reward_learner
 
@@ -38,14 +37,9 @@ class Replay(LearningClients[LogsExperiment]):
     def describe(self, shard: range) -> Tree:
         data, clients = self._data, np.arange(shard.start, shard.stop, shard.step)
         events = data.sizes(clients) * (1 if isinstance(data, LogData) else self._logger.repeats)
-        counted = events > 0 if self.experiment.strategy.weighting == "uniform" else events
         testers = clients[events > 0].tolist() if self._scores_all else data.testers(shard)
-        return {
-            "census": data.census(shard),
-            "weight": float(counted.sum()),
-            "testers": self._scorers(testers),
-            "events": int(events.sum()),
-        }
+        found = self._description(data.census(shard), events, events, testers)
+        return found | {"events": int(events.sum())}
 
     def prepare(self, agreed: Tree) -> None:
         schema = Schema.from_tree(agreed["schema"])
@@ -63,15 +57,18 @@ class Replay(LearningClients[LogsExperiment]):
         self._learner = reward_learner(self.experiment, self.experiment.policy, agreed, self.node)
 
     @shard_step
-    def train(self, request: Request) -> Iterator[Stack | Dropped]:
+    def train(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
         if self.experiment.policy.saved:
             raise InputError("this experiment only evaluates a policy.")
-        return self._learner.train(request, self._train.sizes[request.clients], self._train.of)
+        clients, pool = request.clients, self._train
+        return self._learner.train(
+            request, clients, pool.sizes[clients], lambda c: LocalData(pool.of(c))
+        )
 
     @shard_step
-    def evaluate(self, request: Request) -> Iterator[Stack | Dropped]:
+    def evaluate(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
         self._require_scoring()
-        return evaluate(self._learner, request, self._numbered.of, self._terms)
+        return Evaluator(self._learner, self._numbered.of, self._terms).run(request)
 
     def _events(self, part: int, schema: Schema) -> Events:
         experiment, data = self.experiment, self._data

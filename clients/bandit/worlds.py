@@ -5,16 +5,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from fedlab.base.codec import Tree
-from fedlab.base.errors import InputError
-from fedlab.base.randomness import generator
-from fedlab.core.bandit.environment import Environment
-from fedlab.core.bandit.experiment import BanditExperiment
-from fedlab.core.data.examples import Examples
-from fedlab.core.data.rows import Pool, select, unit_rows
-from fedlab.core.data.schema import Schema
-from fedlab.core.data.source import ClientData
-from fedlab.core.workload import Node
+from fedlab.core import Environment, Examples, InputError, Node, Pool, Schema, Tree, generator
+from fedlab.data.rows import select, unit_rows
+from fedlab.data.source import ClientData
+from fedlab.workloads.bandit.experiment import BanditExperiment
 
 
 class World(Protocol):
@@ -66,8 +60,9 @@ class LabelledData:
         self._train, self._test = self._data.whole()
         if isinstance(self._train.rows.inputs, Examples):
             raise InputError("data.name: a bandit needs contexts that are rows of numbers.")
-        for rows in (self._train.rows, self._test.rows) if self._scale_rows else ():
-            rows.inputs = unit_rows(rows.inputs)
+        if self._scale_rows:
+            for rows in (self._train.rows, self._test.rows):
+                rows.inputs = unit_rows(rows.inputs)
 
     def test(self, agents: list[int]) -> Pool:
         return self._test.of(agents)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedlab.base.errors import InputError, suggest
+from fedlab.core import InputError, suggest
 
 from .graph import Attributes, Graph
 from .rows import Row, header_place, number, read_rows, whole_names

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from fedlab.core.matching.search import Score, search, unit
+from fedlab.workloads.matching.search import Score, search, unit
 
 _NEAREST = 64
 

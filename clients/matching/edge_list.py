@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from fedlab.base.errors import InputError
+from fedlab.core import InputError
 
 from .graph import RawGraph
 from .rows import MAX_TITLE_ROWS, Row, number, read_rows, whole_names

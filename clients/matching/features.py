@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
-from fedlab.core.matching.experiment import Matching
-from fedlab.core.matching.search import unit
+from fedlab.workloads.matching.experiment import Matching
+from fedlab.workloads.matching.search import unit
 
 from .graph import symmetric
 from .orbits import exact_orbits, exact_work

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedlab.base.errors import InputError
-from fedlab.base.text import read_text
+from fedlab.core import InputError, read_text
 
 from .edge_list import read_edge_list
 from .graph import RawGraph

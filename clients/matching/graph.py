@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.sparse import csr_array
 
-from fedlab.base.errors import InputError
-from fedlab.core.matching.experiment import MAX_NODES
+from fedlab.core import InputError
+from fedlab.workloads.matching.experiment import MAX_NODES
 
 Attributes = dict[str, dict[str, str]]
 """For each column, each node's value as text. A missing value is left out."""

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from fedlab.core.run_folder import write_atomically
+from fedlab.protocol.run_folder import write_atomically
 
 from .rows import number
 

@@ -5,14 +5,11 @@ from pathlib import Path
 import numpy as np
 from scipy.special import ndtri
 
-from fedlab.base.codec import Tree
 from fedlab.base.compiled import blas_threads
-from fedlab.base.errors import InputError
-from fedlab.core.matching.experiment import MatchingExperiment, stem
-from fedlab.core.updates import Update
-from fedlab.core.workload import Client, ClientHalf, Node, step
+from fedlab.core import Client, ClientHalf, InputError, Node, Tree, Update, step
+from fedlab.workloads.matching.experiment import MatchingExperiment, stem
 
-from ..keys import Channel, Credentials, derive, keystream, private_seed, read_secret
+from ..site.keys import Channel, Credentials, derive, keystream, private_seed, read_secret
 from .attributes import encode, numeric_columns
 from .features import compile_features, orbit_counts, propagate, sketch
 from .graph import Graph

@@ -6,15 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from fedlab.base import randomness
-from fedlab.base.codec import Tree
 from fedlab.base.compiled import blas_threads
-from fedlab.core.matching.experiment import MatchingExperiment
-from fedlab.core.matching.outcome import Outcome, listed_candidates
-from fedlab.core.matching.search import Candidates
-from fedlab.core.updates import Metrics
-from fedlab.core.workload import Node, Referee
+from fedlab.core import Metrics, Node, Referee, Tree
+from fedlab.workloads.matching.experiment import MatchingExperiment
+from fedlab.workloads.matching.outcome import Outcome, listed_candidates
+from fedlab.workloads.matching.search import Candidates
 
-from ..keys import private_seed
+from ..site.keys import private_seed
 from .audit import edge_chance, edge_recovery
 from .output import CANDIDATES_FILE, MATCHES_FILE, write_table
 from .party import shuffle

@@ -8,8 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from fedlab.base.errors import InputError
-from fedlab.base.text import read_text
+from fedlab.core import InputError, read_text
 
 MAX_TITLE_ROWS = 10
 

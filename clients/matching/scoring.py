@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedlab.base.errors import InputError
-from fedlab.core.matching.experiment import stem
-from fedlab.core.matching.search import TIE, Candidates
+from fedlab.core import InputError
+from fedlab.workloads.matching.experiment import stem
+from fedlab.workloads.matching.search import TIE, Candidates
 
 from .rows import MAX_TITLE_ROWS, read_rows, whole_names
 

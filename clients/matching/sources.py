@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedlab.base import randomness
-from fedlab.base.errors import InputError
-from fedlab.core.matching.experiment import Matching, MatchingExperiment
+from fedlab.core import InputError
+from fedlab.workloads.matching.experiment import Matching, MatchingExperiment
 
 from .attributes import read_attributes, select
 from .formats import read_graph

@@ -1,1 +1,1 @@
-"""Local training: batches, the two trainers, and the learner that runs a strategy on them."""
+"""Local training: the learner that runs a strategy, and the trainers that take its steps."""

@@ -7,16 +7,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fedlab.base.tensors import Groups, Tensors
-from fedlab.core.data.rows import Rows
-from fedlab.core.learning import LearningExperiment
-from fedlab.core.local_run import OFFSET, SUM, Descent, LocalRun
-from fedlab.core.models.model import Network
-from fedlab.core.models.stacked import Gradient, formed
+from fedlab.core import Groups, LearningExperiment, LocalRun, Tensors
+from fedlab.core.local_run import OFFSET, SUM, Descent
+from fedlab.core.model import Network
+from fedlab.core.stacked import Gradient, formed
 
 from .device import precision
 from .gradients import StackedGradients
-from .schedule import Schedule, rate_factors
+from .schedule import Schedule
+from .trainer import Chunk, Trainer
 
 CHUNK_BYTES = 6 << 20
 """For a chunk's weights and activations. Past the cache, a larger chunk is slower."""
@@ -25,7 +24,7 @@ GPU_CHUNK_BYTES = 256 << 20
 _VELOCITY = "trainer.velocity"
 
 
-class BatchedTrainer:
+class BatchedTrainer(Trainer):
     def __init__(
         self,
         experiment: LearningExperiment,
@@ -33,9 +32,9 @@ class BatchedTrainer:
         gradients: StackedGradients,
         row_bytes: int,
     ) -> None:
-        self._network, self._gradients, self._row_bytes = network, gradients, row_bytes
+        super().__init__(experiment, network)
+        self._gradients, self._row_bytes = gradients, row_bytes
         self._weight_bytes = sum(network.initial[name].nbytes for name in network.parameters)
-        self._rate_factors = rate_factors(experiment, network)
 
     def chunk_size(self, batch_rows: int) -> int:
         budget = CHUNK_BYTES if self._network.device.type == "cpu" else GPU_CHUNK_BYTES
@@ -43,9 +42,9 @@ class BatchedTrainer:
 
     @torch.no_grad()
     def run(
-        self, local: LocalRun, descent: Descent, buffers: Tensors, rows: Rows, schedule: Schedule
+        self, chunk: Chunk, local: LocalRun, descent: Descent, buffers: Tensors, schedule: Schedule
     ) -> Tensor:
-        """Train the stack in place, and return each client's mean loss."""
+        rows = chunk.pool.rows.on(self._network.device)
         self._start(local)
         fused = fuses(local, descent)
         before = local.y.map(torch.clone) if fused and descent.averaged else None

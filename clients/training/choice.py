@@ -1,32 +1,44 @@
 """Picks the trainer by a rule, never by a timing, so that a run repeats bit for bit."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from fedlab.base.errors import InputError
-from fedlab.base.randomness import seeded_torch
-from fedlab.core.data.rows import Rows
-from fedlab.core.data.schema import Schema
-from fedlab.core.learning import LearningExperiment
-from fedlab.core.models.model import Network
-from fedlab.core.privacy import ExamplePrivacy
-from fedlab.core.tasks import Task
-from fedlab.core.workload import Node
+from fedlab.core import (
+    ExamplePrivacy,
+    InputError,
+    LearningExperiment,
+    Node,
+    Property,
+    Rows,
+    Schema,
+    Task,
+    seeded_torch,
+)
+from fedlab.core.model import Network
 
 from .batched import BatchedTrainer
 from .gradients import own_gradients, vmap_gradients
 from .plain import PlainTrainer
 from .private import PrivateTrainer, is_factored
+from .trainer import Trainer
 
 
 def choose_trainer(
-    experiment: LearningExperiment, network: Network, task: Task, schema: Schema, node: Node
-) -> BatchedTrainer | PlainTrainer:
+    experiment: LearningExperiment,
+    network: Network,
+    task: Task,
+    schema: Schema,
+    node: Node,
+    penalized: bool,
+) -> Trainer:
     if not network.parameters:
         raise InputError(f"model.name: '{experiment.model.name}' has nothing to train.")
-    if isinstance(privacy := experiment.privacy, ExamplePrivacy):
+    if experiment.privacy and experiment.privacy.per_example:
+        privacy = cast(ExamplePrivacy, experiment.privacy)
         vmaps = _vmaps(experiment, network, task, schema)
         return PrivateTrainer(
             experiment, privacy, network, task, vmaps=vmaps, simulated=node.simulated
@@ -45,7 +57,7 @@ def choose_trainer(
         p.requires_grad for p in module.parameters()
     )
     with seeded_torch(experiment.seed, "probe"):
-        obstacle = _known_obstacle(experiment, module)
+        obstacle = _known_obstacle(experiment, module, penalized)
         if not obstacle and not has_own:
             obstacle = _probe(network, task, trial)
     if obstacle:
@@ -70,12 +82,14 @@ def _vmaps(experiment: LearningExperiment, network: Network, task: Task, schema:
         )
 
 
-def _known_obstacle(experiment: LearningExperiment, module: nn.Module) -> str | None:
-    if "penalty" in experiment.parts():
+def _known_obstacle(
+    experiment: LearningExperiment, module: nn.Module, penalized: bool
+) -> str | None:
+    if penalized:
         return "a penalty concerns a client's whole batch"
     if experiment.strategy.has("extra_loss"):
         return "the strategy's extra loss concerns a client's whole batch"
-    if how := experiment.train.rules_out().get("sgd"):
+    if how := experiment.ruled_out(Property.SGD):
         return f"only SGD with momentum is batched, and {how}"
     for part in module.modules():
         if isinstance(part, _BatchNorm):

@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from fedlab.base.errors import InputError
-from fedlab.core.train import Train
+from fedlab.core import InputError, Train
 
 
 def choose_device(wanted: str) -> torch.device:

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad_and_value, vmap
 
-from fedlab.base.tensors import Tensors
-from fedlab.core.data.rows import Rows, dense
-from fedlab.core.models.stacked import Gradient, StackedForward
-from fedlab.core.tasks import Task
+from fedlab.core import Rows, Task, Tensors, dense
+from fedlab.core.stacked import Gradient, StackedForward
 
 StackedGradients = Callable[[Tensors, Rows, Tensor], tuple[Mapping[str, Gradient], Tensor]]
 """From weights, a batch and each row's share of its client's loss, to gradients and losses."""

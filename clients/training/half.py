@@ -1,20 +1,17 @@
 """What the client halves of all workloads with gradient training share."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
-from torch import Tensor
 
-from fedlab.core.data.rows import Pool, Rows
-from fedlab.core.learning import LearningExperiment
-from fedlab.core.transform import COUNTED
-from fedlab.core.updates import Dropped, Stack, Update
-from fedlab.core.workload import Client, ClientHalf, Request, shard_step, step
+from fedlab.core import Client, ClientHalf, LearningExperiment, Pool, Tree, Update, step
+from fedlab.protocol.updates import Dropped, StackedUpdates
+from fedlab.protocol.workload import Request, shard_step
 
-from ..confinement import SiteRule
-from ..demand import shares_scores
-from .evaluation import evaluate
+from ..site.confinement import SiteRule
+from ..site.privacy_limit import shares_scores
+from .evaluation import Evaluator
 from .learner import Learner
 
 L = TypeVar("L", bound=LearningExperiment)
@@ -23,8 +20,38 @@ L = TypeVar("L", bound=LearningExperiment)
 class LearningClients(ClientHalf[L]):
     """The steps that transforms need. A subclass sets the two attributes."""
 
+    runs_training = True
+
     _learner: Learner
     _test_rows: Callable[[list[int]], Pool]
+
+    @step
+    def protocol(self, client: Client) -> Update:
+        """The steps of secure aggregation, before and after training."""
+        transforms = self._learner.transforms
+        assert transforms is not None and transforms.masker is not None
+        return transforms.masker.answer(client)
+
+    @shard_step
+    def probe(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
+        """The sums of the transforms' own metrics, and how many rows each one counted."""
+        self._require_scoring()
+        learner = self._learner
+        assert learner.transforms is not None
+        score = learner.transforms.score
+        return Evaluator(learner, self._test_rows, score, skip_nan=True).run(request)
+
+    def _description(
+        self, census: Tree, rows: np.ndarray, weights: np.ndarray, testers: list[int]
+    ) -> dict[str, Tree]:
+        """What `LearningServer.agree` reads. `rows` and `weights` are by client of the shard."""
+        counted = weights > 0 if self.experiment.strategy.weighting == "uniform" else weights
+        found = {
+            "census": census,
+            "weight": float(counted.sum()),
+            "testers": self._scorers(testers),
+        }
+        return found | ({"sizes": rows} if self.experiment.clock and self.node.simulated else {})
 
     def _scorers(self, clients: list[int]) -> list[int]:
         return clients if shares_scores(self.node.config) else []
@@ -32,26 +59,3 @@ class LearningClients(ClientHalf[L]):
     def _require_scoring(self) -> None:
         if not shares_scores(self.node.config):
             raise SiteRule("it shares no scores.")
-
-    @step
-    def protocol(self, client: Client) -> Update:
-        """The steps of secure aggregation, before and after training."""
-        sender = self._learner.sender
-        assert sender is not None and sender.masker is not None
-        return sender.masker.answer(client)
-
-    @shard_step
-    def probe(self, request: Request) -> Iterator[Stack | Dropped]:
-        """The sums of the transforms' own metrics, and how many rows each one counted."""
-        self._require_scoring()
-        sender = self._learner.sender
-        assert sender is not None
-
-        def score(_outputs: Any, rows: Rows, _clients: np.ndarray) -> Mapping[str, Tensor]:
-            found = {}
-            for transform in sender.transforms.values():
-                for name, values in transform.score(sender.scene, rows).items():
-                    found[name], found[name + COUNTED] = values.nan_to_num(), ~values.isnan()
-            return found
-
-        return evaluate(self._learner, request, self._test_rows, score)

@@ -1,213 +1,247 @@
 """A strategy's client half, run for a node's clients in chunks of bounded memory."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.base.codec import Tree
-from fedlab.base.errors import InputError
-from fedlab.base.tensors import Groups, Tensors
-from fedlab.core.data.rows import Pool
-from fedlab.core.data.schema import Schema
-from fedlab.core.learning import LearningExperiment, SupervisedExperiment
-from fedlab.core.local_run import LocalRun
-from fedlab.core.models.model import Network
-from fedlab.core.privacy import ExamplePrivacy
-from fedlab.core.tasks import Task
-from fedlab.core.train import Train
-from fedlab.core.transform import Scene, transforms_of
-from fedlab.core.updates import Dropped, Stack
-from fedlab.core.workload import Node, Request
+from fedlab.core import (
+    Groups,
+    LearningExperiment,
+    LocalOptions,
+    LocalRun,
+    Node,
+    Pool,
+    Rows,
+    Scene,
+    Schema,
+    Task,
+    Tensors,
+    Train,
+    Tree,
+)
+from fedlab.core.model import Network
+from fedlab.core.transform import transforms_of
+from fedlab.protocol.updates import Dropped, StackedUpdates
+from fedlab.protocol.workload import Request
 
-from ..host import in_chunks
+from ..failures import ChunkQueue
 from .choice import choose_trainer
-from .chunk import Chunk
 from .device import choose_device
-from .orders import Orders, work_of
-from .plain import BatchLoss, PlainTrainer
-from .private import PrivateTrainer
-from .schedule import Schedule, batch_width, plan, step_counts
+from .schedule import batch_width, step_counts
+from .scoring import row_sums
 from .stacks import stacked, unstacked
-from .uploads import Sender
+from .trainer import BatchLoss, Chunk
+from .uploads import ClientTransforms
 
 MAX_CHUNK_ROWS = 1 << 17
+
+
+@dataclass
+class LocalData:
+    """What a workload gives the clients of one chunk to train on."""
+
+    pool: Pool
+    weights: np.ndarray | None = None
+    """Each client's weight in the mean. By default, its number of rows."""
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    """Sent with the update."""
+    states: Sequence[dict[str, Tree]] = ()
+    """What each client remembers for the workload, under keys of the workload's own."""
+    penalty: BatchLoss | None = None
+    """Added to each batch's loss. The learner must have been built as `penalized`."""
+    validation: Mapping[int, Pool] = field(default_factory=dict)
+    """Rows on which some of the clients score the model that they have trained."""
 
 
 class Learner:
     """A client's state is {"model": the tensors it keeps, "strategy": the strategy's variables}."""
 
-    inspect: Callable[[Request, list[int], Tensors], dict[str, Tensor]] | None = None
-    """More metrics for an update, from the stack of the models that its clients trained."""
-
     def __init__(
-        self, experiment: LearningExperiment, schema: Schema, task: Task, node: Node
+        self,
+        experiment: LearningExperiment,
+        schema: Schema,
+        task: Task,
+        node: Node,
+        penalized: bool = False,
     ) -> None:
-        self._experiment, self._strategy = experiment, experiment.strategy
-        self.adapts = experiment.strategy.has("adapt")
-        if self.adapts and not isinstance(experiment, SupervisedExperiment):
-            raise InputError(
-                f"[strategy] and the workload cannot work together: {experiment.strategy.name} "
-                "adapts the model to each client's table of training rows, and here none has one."
-            )
+        self._experiment, self._strategy, self._task = experiment, experiment.strategy, task
         self.network = Network(experiment.model, schema, experiment.strategy, experiment.seed)
-        self._trainer = choose_trainer(experiment, self.network, task, schema, node)
+        self._trainer = choose_trainer(experiment, self.network, task, schema, node, penalized)
         self.network.move_to(choose_device(experiment.device))
-        self._rate_factor = experiment.train.factor_by_round()
-        parameters = self.network.initial.only(self.network.parameters)
-        variables = Groups(self._strategy.client_variables(parameters))
-        if isinstance(experiment.privacy, ExamplePrivacy):
-            variables |= experiment.privacy.trainer_variables(parameters)
-        self._first_variables = variables.flat()
-        self.sender = None
+        self._train_in = experiment.train.by_round()
+        y = self.network.initial.only(self.network.parameters)
+        variables = self._strategy.client_variables(y) | self._trainer.client_variables(y)
+        self._first_variables = Groups(variables).flat()
+        self._stateful = bool(
+            self.network.kept or self._first_variables or experiment.train.keep_optimizer
+        )
+        self.adapts = experiment.strategy.has("adapt")
+        self.transforms = None
         if transforms_of(experiment):
-            self.sender = Sender(Scene(experiment, schema, self.network), node)
+            self.transforms = ClientTransforms(Scene(experiment, schema, self.network), node)
 
     def train(
-        self, request: Request, sizes: np.ndarray, load: Callable[[list[int]], Pool]
-    ) -> Iterator[Stack | Dropped]:
-        """Train `request.clients`, whose rows `load` fetches when their chunk is due."""
-        clients = np.array(request.clients)
-        return self.in_chunks(
-            request, clients, sizes, lambda some: self.train_chunk(request, some, load(some))
-        )
-
-    def in_chunks(
         self,
         request: Request,
-        clients: np.ndarray,
+        clients: Sequence[int],
         sizes: np.ndarray,
-        train: Callable[[list[int]], Stack],
-    ) -> Iterator[Stack | Dropped]:
-        """Call `train` on chunks of the clients that have rows. The others get the weight 0."""
-        if empty := clients[sizes == 0].tolist():
-            yield Stack(empty, Tensors(), torch.zeros(len(empty)))
-        sender = self.sender
-        work = (lambda some: sender.send(request, train(some))) if sender else train
-        clients, sizes = clients[sizes > 0], sizes[sizes > 0]
-        alike: dict[Orders, list[int]] = {}
-        for place, client in enumerate(clients.tolist() if request.each else ()):
-            alike.setdefault(Orders.of(request, client), []).append(place)
-        for places in alike.values() or [np.arange(len(clients))] * bool(len(clients)):
-            yield from in_chunks(work, self._chunks(request, clients[places], sizes[places]))
+        load: Callable[[list[int]], LocalData],
+    ) -> Iterator[StackedUpdates | Dropped]:
+        """The uploads of clients with so many rows, which `load` fetches when a chunk is due."""
+        numbers = np.array(clients, np.int64)
+        if empty := numbers[sizes == 0].tolist():
+            yield StackedUpdates(empty, Tensors(), torch.zeros(len(empty)))
+        chunks = ChunkQueue(self._chunks(request, numbers[sizes > 0], sizes[sizes > 0]))
+        for chunk in chunks:
+            with chunks.attempt(chunk):
+                data = load(chunk)
+                if self.transforms:
+                    data.pool = self.transforms.rows(request, chunk, data.pool)
+                updates = self.train_chunk(request, chunk, data)
+                yield self.transforms.send(request, updates) if self.transforms else updates
+        yield from chunks.dropped
 
-    def _chunks(
-        self, request: Request, clients: np.ndarray, sizes: np.ndarray
-    ) -> Iterator[list[int]]:
-        """Longest first, so that those that still train are always a chunk's first."""
-        train, start = self._train_for(request, clients[0]), 0
-        work = _work(request, clients.tolist())
-        order = np.lexsort((-sizes, -step_counts(train, sizes) * (1 if work is None else work)))
-        largest_from = np.maximum.accumulate(sizes[order][::-1])[::-1]
-        while start < len(order):
-            largest = int(largest_from[start])
-            width = batch_width(train, largest)
-            rows = train.steps * width if train.steps else train.epochs * largest
-            most = max(1, min(self._trainer.chunk_size(width), MAX_CHUNK_ROWS // rows))
-            left = len(order) - start
-            count = -(-left // -(-left // most))  # even chunks, and no tiny last one
-            yield clients[order[start : start + count]].tolist()
-            start += count
-
-    def train_chunk(
-        self, request: Request, clients: list[int], pool: Pool, weights: np.ndarray | None = None
-    ) -> Stack:
-        network, remembering = self.network, self._experiment.train.keep_optimizer
-        if self.sender:
-            pool = self.sender.rows(request, clients, pool)
-        stateful = bool(network.kept or self._first_variables or remembering)
-        states = [request.state_of(client) or {} for client in clients] if stateful else []
-        if remembering and isinstance(self._trainer, PlainTrainer):
-            self._trainer.memory = states[0].get("optimizer")
-        chunk, local = self._open(request, clients, pool, states)
+    def train_chunk(self, request: Request, clients: list[int], data: LocalData) -> StackedUpdates:
+        """The strategy's uploads, before any transform."""
+        chunk, local = self._begin(request, clients, data)
         self._strategy.begin(local)
         self._strategy.train(local)
-        remembered = unstacked(chunk.stack.only(network.kept), len(clients)) if stateful else []
+        kept = unstacked(chunk.weights.only(self.network.kept), len(clients) * self._stateful)
         values = Groups(self._strategy.upload(local))
-        values["buffers"] = chunk.buffer_changes()
-        if self._strategy.weighting == "uniform":
-            weights = np.ones(len(clients))
-        counts = torch.from_numpy(pool.sizes if weights is None else weights).double()
-        update = Stack(clients, values.flat(), counts, {"train_loss": chunk.losses.cpu() * counts})
-        if self.inspect and request.each:
-            update.metrics |= self.inspect(request, clients, chunk.stack)
-        if stateful:
-            variables = unstacked(local.state.flat(), len(clients))
-            update.states = [
-                {"model": m, "strategy": v} for m, v in zip(remembered, variables, strict=True)
-            ]
-            if remembering and isinstance(self._trainer, PlainTrainer):
-                update.states[0]["optimizer"] = self._trainer.memory
-        return update
-
-    def adapted_weights(self, request: Request, client: int, pool: Pool) -> Mapping[str, Tensor]:
-        """The model that this client predicts with, after the strategy's work on these rows."""
-        if not pool.sizes[0]:
-            return self.own_weights(request, client)
-        chunk, local = self._open(request, [client], pool, [request.state_of(client) or {}])
-        self._strategy.adapt(local)
-        return chunk.stack.map(lambda tensor: tensor[0])
-
-    def _open(
-        self, request: Request, clients: list[int], pool: Pool, states: list[Tree]
-    ) -> tuple[Chunk, LocalRun]:
-        network, device, trainer = self.network, self.network.device, self._trainer
-        orders, work = Orders.of(request, clients[0]), _work(request, clients)
-        train, seed = self._train_for(request, clients[0]), self._experiment.seed
-        drops = isinstance(trainer, PlainTrainer) and trainer.set_dropout(orders.dropout)
-        if orders.dropout is not None and not drops:
-            raise InputError("the model has no dropout layer to set. Add model.dropout=0.1.")
-
-        def schedule(descent: int, times: int) -> Schedule:
-            if not isinstance(trainer, PrivateTrainer):
-                longer = {
-                    "steps": train.steps and train.steps * times,
-                    "epochs": train.epochs * times,
-                }
-                chosen = train if times == 1 else train.model_copy(update=longer)
-                return plan(pool, clients, chosen, seed, request.round, work, descent)
-            if descent or times > 1 or work is not None or orders != Orders():
-                raise InputError(
-                    "[privacy] has counted the steps of [train], and allows no others."
-                )
-            return trainer.plan(pool, clients, request.round)
-
-        model = request.payload["model"].to(device)
-        start = Tensors({name: model.get(name, network.initial[name]) for name in network.names})
-        stack = start.only(name for name in start if name not in network.kept).stacked(len(clients))
-        stack |= stacked(states, "model", start.only(network.kept))
-        chunk = Chunk(trainer, network, start, stack, pool.rows.on(device), schedule)
-        return chunk, LocalRun(
-            clients,
-            x=start.only(network.shared_parameters),
-            server=Groups.from_flat(request.payload.get("server", Tensors()).to(device)),
-            y=stack.only(network.parameters),
-            state=Groups.from_flat(stacked(states, "strategy", self._first_variables)),
-            steps=chunk.steps,
-            train=train,
-            _trainer=chunk.descend,
-        )
-
-    def penalize(self, penalty: BatchLoss | None) -> None:
-        """Add this to the loss from now on. It needs the plain trainer, whose chunk is a client."""
-        assert isinstance(self._trainer, PlainTrainer)
-        self._trainer.penalty = penalty
+        values["buffers"] = _changes(chunk.start, chunk.buffers.only(self.network.shared_buffers))
+        weights = data.pool.sizes if data.weights is None else data.weights
+        uniform = self._strategy.weighting == "uniform"
+        counts = torch.from_numpy(np.ones(len(clients)) if uniform else weights).double()
+        metrics = {"train_loss": chunk.losses.cpu() * counts} | data.metrics
+        updates = StackedUpdates(clients, values.flat(), counts, metrics, data.states or None)
+        if self._stateful:
+            updates.states = self._states(chunk, local, kept, data)
+        for client, pool in data.validation.items():
+            updates.by_client[client] = {"validation_loss": self._mean_loss(chunk, client, pool)}
+        return updates
 
     def own_weights(self, request: Request, client: int) -> Mapping[str, Tensor]:
         """The model that this client predicts with."""
         state = request.state_of(client) if self.network.kept else None
         return request.payload["model"] | (state or {}).get("model", {})
 
-    def _train_for(self, request: Request, client: int) -> Train:
-        train, round = self._experiment.train, request.round
-        changes = dict(Orders.of(request, client).train)
-        if train.schedule:
-            changes["lr"] = changes.get("lr", train.lr) * self._rate_factor(round)
-        return train.model_copy(update=changes) if changes else train
+    def adapted_weights(self, request: Request, client: int, pool: Pool) -> Mapping[str, Tensor]:
+        """The same, after the strategy has adapted it to these rows."""
+        if not pool.sizes[0]:
+            return self.own_weights(request, client)
+        chunk, local = self._begin(request, [client], LocalData(pool))
+        self._strategy.adapt(local)
+        return chunk.weights.map(lambda tensor: tensor[0])
+
+    def _chunks(
+        self, request: Request, clients: np.ndarray, sizes: np.ndarray
+    ) -> Iterator[list[int]]:
+        """Longest first, so that those that still train are always a chunk's first."""
+        for places in _with_equal_options(request, clients):
+            own, rows = clients[places], sizes[places]
+            train = self._train_in(request.round, **LocalOptions.of(request, own[0]).train)
+            work = _work(request, own.tolist())
+            order = np.lexsort((-rows, -step_counts(train, rows) * (1 if work is None else work)))
+            largest_from, start = np.maximum.accumulate(rows[order][::-1])[::-1], 0
+            while left := len(order) - start:
+                most = self._chunk_size(train, int(largest_from[start]))
+                count = math.ceil(left / math.ceil(left / most))  # even, and no tiny last one
+                yield own[order[start : start + count]].tolist()
+                start += count
+
+    def _chunk_size(self, train: Train, largest: int) -> int:
+        width = batch_width(train, largest)
+        rows = train.steps * width if train.steps else train.epochs * largest
+        return max(1, min(self._trainer.chunk_size(width), MAX_CHUNK_ROWS // rows))
+
+    def _begin(
+        self, request: Request, clients: list[int], data: LocalData
+    ) -> tuple[Chunk, LocalRun]:
+        network, options = self.network, LocalOptions.of(request, clients[0])
+        states = [request.state_of(client) or {} for client in clients] if self._stateful else []
+        model = request.payload["model"].to(network.device)
+        start = Tensors({name: model.get(name, network.initial[name]) for name in network.names})
+        weights = start.only(n for n in start if n not in network.kept).stacked(len(clients))
+        weights |= stacked(states, "model", start.only(network.kept))
+        chunk = Chunk(
+            clients,
+            request.round,
+            data.pool,
+            self._train_in(request.round, **options.train),
+            options,
+            _work(request, clients),
+            start,
+            weights,
+            data.penalty,
+            states[0].get("optimizer") if states else None,
+        )
+        return chunk, LocalRun(
+            clients,
+            x=start.only(network.shared_parameters),
+            server=Groups.from_flat(request.payload.get("server", Tensors()).to(network.device)),
+            y=weights.only(network.parameters),
+            state=Groups.from_flat(stacked(states, "strategy", self._first_variables)),
+            steps=self._trainer.begin(chunk),
+            train=chunk.train,
+            _trainer=partial(self._trainer.descend, chunk),
+        )
+
+    def _states(
+        self, chunk: Chunk, local: LocalRun, kept: list[Tensors], data: LocalData
+    ) -> list[Tree]:
+        variables = unstacked(local.state.flat(), len(kept))
+        more = {"optimizer": chunk.optimizer_state} if chunk.train.keep_optimizer else {}
+        return [
+            {"model": model, "strategy": strategy} | more | own
+            for model, strategy, own in zip(
+                kept, variables, data.states or repeat({}), strict=False
+            )
+        ]
+
+    def _mean_loss(self, chunk: Chunk, client: int, pool: Pool) -> float:
+        place = chunk.clients.index(client)
+        self.network.load(chunk.weights.map(lambda stack: stack[place]))
+
+        def loss(outputs: Any, rows: Rows, _clients: np.ndarray) -> dict[str, Tensor]:
+            return {"loss": self._task.loss(outputs, rows.targets)}
+
+        mean = float(row_sums(self.network, [client], pool, loss)[0].sums["loss"] / pool.sizes[0])
+        if not math.isfinite(mean):
+            raise FloatingPointError(f"its validation loss is {mean}")
+        return mean
+
+
+def _with_equal_options(request: Request, clients: np.ndarray) -> Iterable[Any]:
+    """The places of each group of clients that may share a chunk."""
+    if not request.each:
+        return [slice(None)] if len(clients) else []
+    groups = defaultdict(list)
+    for place, client in enumerate(clients.tolist()):
+        options = LocalOptions.of(request, client)
+        groups[frozenset(options.train.items()), options.dropout].append(place)
+    return groups.values()
 
 
 def _work(request: Request, clients: list[int]) -> np.ndarray | None:
-    """Each client's share of its steps, or None if all take them all."""
-    shares = [work_of(request, client) for client in clients] if request.each else [1.0]
-    return np.array(shares) if min(shares) < 1 else None
+    if not request.each:
+        return None
+    shares = np.array([LocalOptions.of(request, client).work for client in clients])
+    return shares if shares.min() < 1 else None
+
+
+def _changes(start: Tensors, buffers: Tensors) -> Tensors:
+    """In float64, which holds counters exactly. A constant stays exact too, even −∞."""
+    return Tensors(
+        {
+            name: torch.where(now == start[name], 0.0, now.double() - start[name].double())
+            for name, now in buffers.items()
+        }
+    )

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from Crypto.Protocol.SecretSharing import Shamir
 
-from fedlab.base.codec import Tree, pack, unpack
-from fedlab.base.tensors import Tensors
-from fedlab.core.masking import SECRET_BYTES, PairwiseMasking, masking_key
-from fedlab.core.run_folder import write_atomically
-from fedlab.core.transform import Scene
-from fedlab.core.updates import Stack, Update
-from fedlab.core.workload import Client, Node, Request
+from fedlab.base.codec import pack, unpack
+from fedlab.core import Client, Node, Scene, Tensors, Tree, Update
+from fedlab.protocol.run_folder import write_atomically
+from fedlab.protocol.updates import StackedUpdates
+from fedlab.protocol.workload import Request
+from fedlab.secure_aggregation.pairwise import SECRET_BYTES, PairwiseMasking, masking_key
 
-from ..keys import KEY_BYTES, Channel, Credentials, derive, private_seed
+from ..site.keys import KEY_BYTES, Channel, Credentials, derive, private_seed
 
 _STAGES = ("keys", "shares", "mask", "unmask")
 
@@ -37,7 +36,7 @@ class Masker:
         party = self._party(client.id, client.round, client.payload)
         return Update(step(party, client.own), self._weight)
 
-    def mask(self, request: Request, stack: Stack) -> Stack:
+    def mask(self, request: Request, stack: StackedUpdates) -> StackedUpdates:
         settings, count = self._settings, len(stack.clients)
         parts = [
             stack.values[name].reshape(count, -1).cpu().double() for name in sorted(stack.values)
@@ -65,7 +64,7 @@ class Masker:
             Tensors(masked=torch.from_numpy(words)),
             torch.full((count,), self._weight),
         )
-        return Stack(stack.clients, masked, counted, names, stack.states)
+        return StackedUpdates(stack.clients, masked, counted, names, stack.states)
 
     def _keys(self, party: "_Party", _: None) -> Tree:
         return {"link": party.channel.public_key, "mask": party.public}

@@ -7,24 +7,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlab.base.noise import Secret, clipped, shrinkage
-from fedlab.base.randomness import seeded_torch
-from fedlab.base.tensors import Tensors, is_finite
-from fedlab.core.data.rows import Pool, Rows, dense
-from fedlab.core.learning import LearningExperiment
-from fedlab.core.local_run import Descent, LocalRun
-from fedlab.core.models.dense import LinearLayer, Perceptron
-from fedlab.core.models.model import Network
-from fedlab.core.models.stacked import Gradient, Outer, formed
-from fedlab.core.privacy import ExamplePrivacy
-from fedlab.core.tasks import Classification, Multilabel, Regression, Task
+from fedlab.base.tensors import is_finite, shrinkage
+from fedlab.core import (
+    ExamplePrivacy,
+    InputError,
+    LearningExperiment,
+    LocalRun,
+    Rows,
+    Secret,
+    Task,
+    Tensors,
+    dense,
+    seeded_torch,
+)
+from fedlab.core.local_run import Descent
+from fedlab.core.model import Network
+from fedlab.core.stacked import Gradient, Outer, factors_row_gradients, formed
 
 from .batched import CHUNK_BYTES, BatchedTrainer, fuses
 from .gradients import vmap_gradients
 from .schedule import Schedule
+from .trainer import Chunk
 
 _BLOCK_BYTES = 64 << 20  # for the gradients of the rows that are held at once
-_ROW_BY_ROW = (Classification, Multilabel, Regression)
 
 ClippedAndRaw = tuple[Mapping[str, Gradient], Mapping[str, Gradient]]
 
@@ -38,8 +43,7 @@ class PoissonSchedule(Schedule):
 def is_factored(module: nn.Module, task: Task) -> bool:
     """Whether all rows may share one pass. Another model or loss might let them interact."""
     trained = all(parameter.requires_grad for parameter in module.parameters())
-    known = type(module) in (LinearLayer, Perceptron) and type(task) in _ROW_BY_ROW
-    return trained and known
+    return trained and factors_row_gradients(module) and factors_row_gradients(task)
 
 
 class PrivateTrainer(BatchedTrainer):
@@ -56,7 +60,7 @@ class PrivateTrainer(BatchedTrainer):
         simulated: bool,
     ) -> None:
         super().__init__(experiment, network, vmap_gradients(network.module, task), 0)
-        self._experiment, self._privacy, self._task = experiment, privacy, task
+        self._privacy, self._task = privacy, task
         self._vmaps, self._simulated = vmaps, simulated
         self._factored = vmaps and is_factored(network.module, task)
 
@@ -64,7 +68,14 @@ class PrivateTrainer(BatchedTrainer):
         together = self._factored and self._experiment.train.is_sgd
         return max(1, CHUNK_BYTES // self._weight_bytes) if together else 1
 
-    def plan(self, pool: Pool, clients: Sequence[int], round: int) -> Schedule:
+    def client_variables(self, y: Tensors) -> dict[str, Tensors]:
+        return self._privacy.trainer_variables(y)
+
+    def plan(self, chunk: Chunk, times: int) -> Schedule:
+        pool, clients, round, options = chunk.pool, chunk.clients, chunk.round, chunk.options
+        changed = options.train or options.dropout is not None or chunk.work is not None
+        if changed or chunk.descents or times > 1:
+            raise InputError("[privacy] has counted the steps of [train], and allows no others.")
         secret, longest = self._secret(clients, round), int(pool.sizes.max())
         real, batches, counts = np.arange(longest) < pool.sizes[:, None], [], []
         for step in range(self._privacy.steps(self._experiment)):
@@ -83,9 +94,10 @@ class PrivateTrainer(BatchedTrainer):
 
     @torch.no_grad()
     def run(
-        self, local: LocalRun, descent: Descent, buffers: Tensors, rows: Rows, schedule: Schedule
+        self, chunk: Chunk, local: LocalRun, descent: Descent, buffers: Tensors, schedule: Schedule
     ) -> Tensor:
-        """Train the stack in place. Buffers stay as they are, and the loss is not told."""
+        """Buffers stay as they are, and the loss is not told."""
+        rows = chunk.pool.rows.on(self._network.device)
         assert isinstance(schedule, PoissonSchedule)
         privacy, secret = self._privacy, self._secret(local.clients, schedule.round)
         deviations = privacy.multiplier(self._experiment) * privacy.sensitivity(schedule.expected)
@@ -163,7 +175,7 @@ class PrivateTrainer(BatchedTrainer):
         cut, raw = y.zeros_like(), y.zeros_like() if self._privacy.reads_raw_mean else Tensors()
         if count := int(schedule.counts[step, 0]):
             for block in self._by_row(y, buffers, schedule, rows, step, count):
-                short, lengths = clipped(block, self._privacy.clip)
+                short, lengths = block.clipped(self._privacy.clip)
                 cut += short.map(lambda tensor: tensor.sum(0))
                 for name, total in raw.items():
                     total += block[name][lengths.isfinite()].sum(0)

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from fedlab.base import randomness
-from fedlab.core.data.rows import Pool, Rows
-from fedlab.core.learning import LearningExperiment
-from fedlab.core.models.model import Network
-from fedlab.core.train import Train
+from fedlab.core import Pool, Rows, Train
 
 
 @dataclass
@@ -81,12 +78,6 @@ def plan(
 def step_counts(train: Train, sizes: np.ndarray) -> np.ndarray:
     batches = -(-sizes // train.batch_size) if train.batch_size else np.ones_like(sizes)
     return np.full_like(sizes, train.steps) if train.steps else train.epochs * batches
-
-
-def rate_factors(experiment: LearningExperiment, network: Network) -> dict[str, float]:
-    """What the strategy multiplies each parameter's learning rate by."""
-    lr, rate = experiment.train.lr, experiment.strategy.rate
-    return {name: rate(name, network.names, lr) / lr for name in network.trained}
 
 
 def batch_width(train: Train, rows: int) -> int:

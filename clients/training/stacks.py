@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fedlab.base.codec import Tree
-from fedlab.base.tensors import Tensors
+from fedlab.core import Tensors, Tree
 
 
 def stacked(states: Sequence[Tree], key: str, first: Tensors) -> Tensors:

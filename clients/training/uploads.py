@@ -2,48 +2,49 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from fedlab.base.codec import Tree
-from fedlab.base.errors import InputError
-from fedlab.base.tensors import Tensors, is_finite
-from fedlab.core import registry
-from fedlab.core.data.rows import Pool
-from fedlab.core.transform import Scene, Transform, Uploads, checked_transforms, decoded
-from fedlab.core.updates import Stack
-from fedlab.core.workload import Node, Request
+from fedlab.base.tensors import is_finite
+from fedlab.core import InputError, Node, Pool, Rows, Scene, Tensors, Tree, Uploads
+from fedlab.core.transform import Transform, checked_transforms, decoded
+from fedlab.plugins import registry
+from fedlab.protocol.updates import StackedUpdates
+from fedlab.protocol.workload import Request
 
-from ..demand import spend
+from ..site.privacy_limit import spend
 from .stacks import stacked, unstacked
 
 _LOSSY = ("compression", "secure_aggregation")
 
 
 @dataclass
-class Encoded(Stack):
+class Encoded(StackedUpdates):
     """Wire forms. Those are what counts as sent, and what travels unless the node sums."""
 
     decode: Callable[[], Tensors] = Tensors
 
-    def terms(self) -> Stack:
-        return Stack(self.clients, self.decode(), self.weights, self.metrics)
+    def terms(self) -> StackedUpdates:
+        return StackedUpdates(self.clients, self.decode(), self.weights, self.metrics)
 
 
-class Sender:
+class ClientTransforms:
     """A client's state for a transform stands under the name of its table."""
 
     def __init__(self, scene: Scene, node: Node) -> None:
         self.scene, self._node = scene, node
-        self.transforms = checked_transforms(scene)
-        if "attack" in self.transforms and not node.simulated:
+        self._transforms = checked_transforms(scene)
+        if "attack" in self._transforms and not node.simulated:
             raise InputError("[attack] is for simulations. Remove it to run on real machines.")
         masking, self.masker = scene.experiment.secure_aggregation, None
         if masking:
             self.masker = registry.load(masking.client_half)(masking, scene, node)
         self._first = {
             key: transform.client_variables(scene).to(scene.network.device)
-            for key, transform in self.transforms.items()
+            for key, transform in self._transforms.items()
         }
 
     def rows(self, request: Request, clients: list[int], pool: Pool) -> Pool:
@@ -51,8 +52,8 @@ class Sender:
             pool = transform.rows(pool, self._uploads(request, key, clients))
         return pool
 
-    def send(self, request: Request, stack: Stack) -> Stack:
-        clients, values = stack.clients, stack.values
+    def send(self, request: Request, stack: StackedUpdates) -> StackedUpdates:
+        clients, values, by_client = stack.clients, stack.values, stack.by_client
         states = [dict(state) for state in stack.states or [{}] * len(clients)]
         for key, transform in self._applied(request).items():
             # Picking entries or rounding could hide a NaN from the checks that follow.
@@ -68,20 +69,24 @@ class Sender:
                 for state, own in zip(states, unstacked(uploads.state, len(clients)), strict=True):
                     state[key] = own
             values = uploads.values
-            stack = Stack(clients, values, uploads.weights, uploads.metrics)
-        stack.states = states if states[0] else None
+            stack = StackedUpdates(clients, values, uploads.weights, uploads.metrics)
+        stack.states, stack.by_client = states if states[0] else None, by_client
         if self.masker and self._applied(request):
             return self.masker.mask(request, stack)
         if "compression" not in self._applied(request):
             return stack
         sent = replace(uploads, state=Tensors())
         announced = request.payload["announced"]
-        return Encoded(**vars(stack), decode=lambda: decoded(self.transforms, sent, announced))
+        return Encoded(**vars(stack), decode=lambda: decoded(self._transforms, sent, announced))
+
+    def score(self, _outputs: Any, rows: Rows, _clients: np.ndarray) -> dict[str, Tensor]:
+        found = (transform.score(self.scene, rows) for transform in self._transforms.values())
+        return {name: values for own in found for name, values in own.items()}
 
     def _applied(self, request: Request) -> Mapping[str, Transform]:
         if self._node.simulated and request.payload.get("rehearsal"):
             return {}
-        return {key: one for key, one in self.transforms.items() if key != "aggregator"}
+        return {key: one for key, one in self._transforms.items() if key != "aggregator"}
 
     def _uploads(self, request: Request, key: str, clients: list[int]) -> Uploads:
         announced = request.payload["announced"].get(key)

@@ -7,7 +7,7 @@ from pydantic import model_validator
 from torch import nn
 
 from fedlab.clients import Collected, CollectingClients
-from fedlab.core import Client, LearningExperiment, Node, Schema, Task, default_table
+from fedlab.core import Client, LearningExperiment, Node, Property, Schema, Task, default_table
 from fedlab.server import CollectingServer
 
 from .play import play
@@ -25,6 +25,9 @@ class Teams(CollectingClients["DagMarl"]):
 
     def schema(self) -> Schema:
         return self.world.schema()
+
+    def rows_per_round(self) -> int:
+        return self.experiment.environment.episodes
 
     def task(self) -> Task:
         assert isinstance(self.experiment.model, TeamModel)
@@ -55,7 +58,12 @@ class DagMarl(LearningExperiment):
 
     @classmethod
     def defaults(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
-        return super().defaults(raw) | {"model": {"name": f"{__package__}:TeamModel"}}
+        return super().defaults(raw) | {"model": {"name": "dag-team"}}
+
+    def rules_out(self) -> dict[str, str]:
+        return {
+            Property.ROW_GRADIENTS: "advantages are standardized over all of a client's episodes"
+        }
 
     @model_validator(mode="after")
     def _is_a_team(self) -> Self:

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from fedlab.core import InputError, Node, PluginName, Schema, Settings, find, suggest
+from fedlab.core import InputError, Node, PluginName, Schema, Settings, find
 
 from .dag import Dag
 from .team import Layout, Seat
-
-_BUILT_IN = {"production": "Production", "logistics": "Logistics"}
 
 
 class DagEnvironment(Settings):
@@ -31,17 +29,9 @@ class DagEnvironment(Settings):
     def make(self) -> Any:
         try:
             from pettingzoo import ParallelEnv
-
-            from . import environments
         except ImportError:
             raise InputError("dag-marl needs PettingZoo: pip install '.[marl]'") from None
-        if ":" not in self.name and self.name not in _BUILT_IN:
-            raise InputError(
-                f"environment.name: there is no '{self.name}'. {suggest(self.name, _BUILT_IN)} "
-                "Name your own as file.py:Object."
-            )
-        own = _BUILT_IN.get(self.name)
-        maker = getattr(environments, own) if own else find("environment", self.name)
+        maker = find("dag_environment", self.name)
         try:
             made = maker(**self.options or {})
         except Exception as error:  # a user's class may raise anything

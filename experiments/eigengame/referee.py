@@ -2,7 +2,6 @@
 
 import math
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,9 +9,7 @@ from torch import Tensor
 from fedlab.core import Metrics, Node, Referee, Tree, agree_on_schema
 
 from .covariance import Sample
-
-if TYPE_CHECKING:
-    from .workload import PrincipalComponents  # noqa: F401 (the base class names it)
+from .workload import PrincipalComponents
 
 MAX_INPUTS, MAX_CLIENTS = 2048, 10_000
 
@@ -28,7 +25,7 @@ def distances(v: Tensor, exact: Tensor) -> Metrics:
     }
 
 
-class ExactComponents(Referee["PrincipalComponents"]):
+class ExactComponents(Referee[PrincipalComponents]):
     def score(self, state: Tree) -> Metrics:
         if len(state["v"]) > MAX_INPUTS or self.experiment.population > MAX_CLIENTS:
             return {}

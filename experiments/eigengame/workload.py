@@ -39,7 +39,6 @@ from fedlab.core import (
 
 from .covariance import Sample, played
 from .game import Game, unit
-from .referee import ExactComponents
 
 POWER_STEPS = 8
 MAX_OVERLAP = 0.1
@@ -119,7 +118,8 @@ class Server(ServerHalf["PrincipalComponents"]):
         state = state if "mean" in state else state | self._survey(v, federation)
         players = [state["finished"]] if game.order == "sequential" else [*range(game.components)]
         if game.distribute == "data":
-            product = self._product(v, state["mean"], federation, self._cohort(federation.round))
+            cohort = self.experiment.clients.draw_cohort(self.experiment.seed, federation.round)
+            product = self._product(v, state["mean"], federation, cohort)
             mv = played(v, product, state["largest"], game.smallest)
             v[:, players], residuals = game.move(v, mv, players)
         else:
@@ -185,12 +185,6 @@ class Server(ServerHalf["PrincipalComponents"]):
             raise RunError(f"Round {federation.round}: no client that answered has a row.")
         return reply.mean["product"]
 
-    def _cohort(self, round: int) -> Sequence[int]:
-        if not (size := self.experiment.clients.per_round):
-            return self._everyone
-        rng = generator(self.experiment.seed, "cohort", round)
-        return rng.choice(len(self._everyone), size, replace=False).tolist()
-
     def _let_play(
         self, state: Tree, players: list[int], federation: Federation
     ) -> tuple[Tensor, Tensor]:
@@ -223,7 +217,7 @@ class PrincipalComponents(Experiment):
 
     server_half = Server
     client_half = Clients
-    referee = ExactComponents
+    referee = "fedlab.experiments.eigengame.referee:ExactComponents"
     headline = ("largest_angle", "subspace_distance", "explained_variance_ratio", "residual")
     adjustable: ClassVar[tuple[str, ...]] = (*Experiment.adjustable, "data.path")
 
@@ -250,6 +244,9 @@ class PrincipalComponents(Experiment):
     @property
     def population(self) -> int:
         return self.clients.count
+
+    def clients_in_round(self) -> int:
+        return self.clients.per_round or self.clients.count
 
     @property
     def source(self) -> DataSource:

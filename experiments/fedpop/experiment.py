@@ -6,15 +6,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedlab.core import DataSource, Settings, SupervisedExperiment, Tensors, default_table
+from fedlab.core import DataSource, Property, Settings, SupervisedExperiment, default_table
 
 from .space import Space
 
-_SHARED_BY_MEMBERS = "its members would share each client's state"
-_REFUSED = {
-    "privacy": "the clients' losses steer the search, and no noise covers them",
-    "secure_aggregation": "each client gets settings of its own, and sends its own loss",
-    "compression": _SHARED_BY_MEMBERS,
+_UNUSED = {
     "sampler": "all members must train one cohort",
     "penalty": "members would be ranked without it",
     "early_stopping": "the budget decides when tuning ends",
@@ -74,6 +70,14 @@ class Tuning(Settings):
         return self
 
 
+class _Member(SupervisedExperiment):
+    def needs(self) -> dict[str, str]:
+        return {
+            Property.GLOBAL_MODEL: "tuning ranks global models",
+            Property.STATELESS_CLIENTS: "the members of a tuning population share the clients",
+        }
+
+
 class FedPop(SupervisedExperiment):
     """Several federations train at once, while a search tunes their server and client settings."""
 
@@ -96,15 +100,18 @@ class FedPop(SupervisedExperiment):
             found["space"] = _fitting_space(server["name"], {**raw.get("train", {})})
         return found
 
+    def needs(self) -> dict[str, str]:
+        return {
+            Property.EXACT_STATISTICS: "the clients' losses steer the tuning",
+            Property.GATHER: "in tuning, each client gets settings of its own and sends its loss",
+            Property.OWN_ROUND: "tuning gives each client of the cohort settings of its own",
+        }
+
     @model_validator(mode="after")
     def _can_be_tuned(self) -> Self:
-        for key, reason in _REFUSED.items():
+        for key, reason in _UNUSED.items():
             if getattr(self, key):
                 raise ValueError(f"[{key}] cannot be tuned: {reason}. Remove it.")
-        remembers = self.strategy.client_variables(Tensors()) or self.train.keep_optimizer
-        if remembers or "gather" in self.strategy.needs():
-            what = "train.keep_optimizer" if self.train.keep_optimizer else self.strategy.name
-            raise ValueError(f"{what} cannot be tuned: {_SHARED_BY_MEMBERS}. Use `fedlab sweep`.")
         for axis in self.space.axes():
             key = axis.name.removeprefix("server_")
             if key != axis.name and key not in type(self.server_optimizer).model_fields:
@@ -127,7 +134,7 @@ class FedPop(SupervisedExperiment):
             "server_optimizer": self.server_optimizer.model_copy(update=server),
             "train": self.train.model_copy(update=train),
         }
-        return SupervisedExperiment.model_construct(**plain)
+        return _Member.model_construct(**plain)
 
 
 def _fitting_space(server_optimizer: Any, train: Mapping[str, Any]) -> dict[str, list[float]]:

@@ -3,22 +3,31 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from fedlab.core import Call, Federation, Reply, RunError, ServerHalf, Tree
+from fedlab.core import (
+    Call,
+    Federation,
+    FederationWrapper,
+    LocalOptions,
+    Reply,
+    RunError,
+    ServerHalf,
+    Tree,
+)
 
 from .experiment import FedPop
 
 
-class MemberRound:
+class MemberRound(FederationWrapper):
     """The federation, as the supervised server half sees it. Client k trains with `points[k]`."""
 
     def __init__(
         self, experiment: FedPop, federation: Federation, points: np.ndarray, validates_all: bool
     ) -> None:
-        self._experiment, self._federation, self._points = experiment, federation, points
+        super().__init__(federation)
+        self._experiment, self._points = experiment, points
         self._validates_all, self._calling = validates_all, False
         self._cohort: Sequence[int] = ()
         self.local_losses = np.full(len(points), math.nan)
@@ -40,27 +49,26 @@ class MemberRound:
     def call(self, call: Call) -> Reply:
         if call.step == "train":
             self._cohort = call.clients
-            orders = dict(zip(call.clients, map(self._orders, self._points), strict=True))
-            call = replace(call, each=orders, quorum=0)
+            options = dict(zip(call.clients, map(self._options, self._points), strict=True))
+            call = replace(call, each=options, quorum=0)
         elif call.step == "evaluate" and not self._validates_all:
             scorers = self._cohort if self._experiment.tune.score == "averaged" else ()
             call = replace(call, clients=sorted({*call.clients} & {*scorers}))
         self._calling = True
-        reply = self._federation.call(call) if call.clients else Reply()
+        reply = self.inner.call(call) if call.clients else Reply()
         self._calling, self._failed = False, bool(reply.dropped)
-        for place, client in enumerate(call.clients) if call.step == "train" else ():
-            absent = math.inf if client in reply.dropped else math.nan
-            self.local_losses[place] = reply.metrics.get(f"local_loss/{client}", absent)
+        if call.step == "train":
+            for place, client in enumerate(call.clients):
+                absent = math.inf if client in reply.dropped else math.nan
+                own = reply.by_client.get(client, {})
+                self.local_losses[place] = own.get("validation_loss", absent)
         return reply
 
-    def _orders(self, point: np.ndarray) -> Tree:
+    def _options(self, point: np.ndarray) -> Tree:
         experiment, values = self._experiment, self._experiment.space.values(point)
         train = {name: value for name, value in values.items() if hasattr(experiment.train, name)}
         if "decay" in values:
             lr = train.get("lr", experiment.train.lr)
-            train["lr"] = lr * values["decay"] ** (self._federation.round - 1)
+            train["lr"] = lr * values["decay"] ** (self.inner.round - 1)
         validate = experiment.tune.evolves("local") or experiment.tune.score == "local"
-        return {"train": train, "dropout": values.get("dropout"), "validate": validate}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._federation, name)
+        return LocalOptions(train, values.get("dropout"), validate=validate).to_tree()

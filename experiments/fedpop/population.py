@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -19,6 +18,7 @@ from fedlab.core import (
     Tree,
     generator,
 )
+from fedlab.server import SupervisedServer
 
 from .evolution import Breeder, annealed, recent_loss, successions
 from .experiment import FedPop
@@ -36,8 +36,8 @@ class Population(ServerHalf[FedPop]):
     def __init__(self, experiment: FedPop) -> None:
         super().__init__(experiment)
         self._tune, self._space = experiment.tune, experiment.space
-        self._half: Any = experiment.with_values({}).open_server()
-        self._cohort = experiment.clients.per_round or experiment.population
+        self._half = SupervisedServer(experiment.with_values({}))
+        self._cohort = experiment.clients_in_round()
 
     def agree(self, descriptions: list[Tree]) -> Tree:
         if not (agreed := self._half.agree(descriptions))["validators"]:
@@ -46,8 +46,6 @@ class Population(ServerHalf[FedPop]):
 
     def prepare(self, agreed: Tree) -> None:
         self._half.prepare(agreed)
-        if self._half.network.kept:
-            raise InputError("personal models cannot be tuned. Use `fedlab sweep`.")
         layers = (type(layer).__name__ for layer in self._half.network.module.modules())
         if self._space.dropout and not any("Dropout" in name for name in layers):
             raise InputError(

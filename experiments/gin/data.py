@@ -18,7 +18,7 @@ from .tu import Collection, read_tu
 MAX_FEATURES = 10_000
 
 
-class Graph(NamedTuple):
+class LabelledGraph(NamedTuple):
     nodes: Tensor
     """Each node's attributes, or the places of the ones among its one-hot features."""
     edges: Tensor
@@ -93,16 +93,18 @@ class Graphs(ExampleSource):
             raise InputError(f"sites must encode their graphs alike. Set data.{key}.")
 
 
-def _apart(values: Tensor, edges: np.ndarray, graph: np.ndarray) -> list[Graph]:
+def _apart(values: Tensor, edges: np.ndarray, graph: np.ndarray) -> list[LabelledGraph]:
     order, sizes = np.argsort(graph, kind="stable"), np.bincount(graph)
     within = np.argsort(order) - (np.cumsum(sizes) - sizes)[graph]
     owner = graph[edges[0]]
     own_edges = torch.from_numpy(within[edges[:, np.argsort(owner, kind="stable")]])
     counts = np.bincount(owner, minlength=len(sizes)).tolist()
-    return [*map(Graph, values[order].split(sizes.tolist()), own_edges.split(counts, dim=1))]
+    return [
+        *map(LabelledGraph, values[order].split(sizes.tolist()), own_edges.split(counts, dim=1))
+    ]
 
 
-def collate(graphs: list[Graph], width: int) -> GraphBatch:
+def collate(graphs: list[LabelledGraph], width: int) -> GraphBatch:
     sizes = torch.tensor([len(graph.nodes) for graph in graphs])
     shifts = (sizes.cumsum(0) - sizes).repeat_interleave(
         torch.tensor([graph.edges.shape[1] for graph in graphs])

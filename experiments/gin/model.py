@@ -55,7 +55,7 @@ class IsomorphismNetwork(nn.Module):
     def __init__(self, settings: GIN, features: int, outputs: int) -> None:
         super().__init__()
         widths = [features] + [settings.width] * (settings.layers - 1)
-        self.layers = nn.ModuleList(Layer(settings, width) for width in widths[:-1])
+        self.layers = nn.ModuleList(GINLayer(settings, width) for width in widths[:-1])
         self.heads = nn.ModuleList(nn.Linear(width, outputs) for width in widths)
         self.dropout, self.readout = nn.Dropout(settings.dropout), settings.readout
 
@@ -71,7 +71,7 @@ class IsomorphismNetwork(nn.Module):
         return self.dropout(torch.stack(scores)).sum(0)
 
 
-class Layer(nn.Module):
+class GINLayer(nn.Module):
     def __init__(self, settings: GIN, inputs: int) -> None:
         super().__init__()
         norm, width = nn.BatchNorm1d if settings.norm == "batch" else nn.LayerNorm, settings.width

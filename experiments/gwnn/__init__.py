@@ -5,10 +5,17 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
+from fedlab.core import Property
+
 from ..best_round import BestRound, table
 from .data import Communities as Communities
 from .data import Nodes as Nodes
 from .model import GWNN as GWNN
+
+_NEIGHBOURS = (
+    "a node also changes the gradients of its neighbours. "
+    "Choose a mechanism that protects whole clients"
+)
 
 
 class NodeClassification(BestRound):
@@ -16,7 +23,7 @@ class NodeClassification(BestRound):
 
     @classmethod
     def defaults(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
-        own = str(table(raw, "model").get("name")).endswith(":GWNN") and not _is_alone(raw)
+        own = table(raw, "model").get("name") == "gwnn" and not _is_alone(raw)
         return super().defaults(raw) | ({"model": {"local_filters": True}} if own else {})
 
     @classmethod
@@ -28,12 +35,10 @@ class NodeClassification(BestRound):
     def _parts_fit(self) -> Self:
         if self.population > 1 and isinstance(self.model, GWNN) and not self.model.local_filters:
             raise ValueError("a filter belongs to one node. Set model.local_filters=true.")
-        if self.privacy and self.privacy.name in ("dp-sgd", "dicesgd"):
-            raise ValueError(
-                f"{self.privacy.name} bounds what one row adds, but a node also changes the "
-                "gradients of its neighbours. Choose a mechanism that protects whole clients."
-            )
         return self
+
+    def rules_out(self) -> dict[str, str]:
+        return {Property.ROW_GRADIENTS: _NEIGHBOURS}
 
 
 def _is_alone(raw: Mapping[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node, Partitioner, generator
 
-from .model import Graph
+from .model import Subgraph
 from .planetoid import LabelledGraph, read_planetoid
 from .wavelets import unit_rows
 
@@ -64,7 +64,7 @@ class Nodes(ExampleSource):
         else:
             owners = clients.owners(whole.classes, generator(seed, "partition"))
         members = [np.flatnonzero(owners == client) for client in np.unique(owners)]
-        graphs = [Graph(adjacency[own][:, own], features[own]) for own in members]
+        graphs = [Subgraph(adjacency[own][:, own], features[own]) for own in members]
         if len(graphs) > 1:
             edges = adjacency.nnz // 2
             dropped = edges - sum(graph.adjacency.nnz // 2 for graph in graphs)

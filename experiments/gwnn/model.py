@@ -21,7 +21,7 @@ MAX_FOURIER_NODES = 20_000
 
 
 @dataclass(eq=False)
-class Graph:
+class Subgraph:
     adjacency: csr_array
     features: csr_array
 
@@ -78,27 +78,27 @@ class Operands(NamedTuple):
 class WaveletNetwork(nn.Module):
     def __init__(self, settings: GWNN, nodes: int, features: int, outputs: int) -> None:
         super().__init__()
-        self.first = Layer(settings, nodes, features, settings.hidden)
-        self.second = Layer(settings, nodes, settings.hidden, outputs)
+        self.first = WaveletLayer(settings, nodes, features, settings.hidden)
+        self.second = WaveletLayer(settings, nodes, settings.hidden, outputs)
         self.dropout, self._settings = nn.Dropout(settings.dropout), settings
-        self._operands = WeakKeyDictionary[Graph, Operands]()
+        self._operands = WeakKeyDictionary[Subgraph, Operands]()
 
-    def forward(self, nodes: list[tuple[Graph, int]]) -> Tensor:
+    def forward(self, nodes: list[tuple[Subgraph, int]]) -> Tensor:
         """The scores of some nodes, each given by its graph and its number there."""
-        starts, scores = dict[Graph, int](), list[Tensor]()
+        starts, scores = dict[Subgraph, int](), list[Tensor]()
         for graph in dict.fromkeys(graph for graph, _ in nodes):
             starts[graph] = sum(map(len, scores))
             scores.append(self.scores(graph))
         return torch.cat(scores)[[starts[graph] + number for graph, number in nodes]]
 
-    def scores(self, graph: Graph) -> Tensor:
+    def scores(self, graph: Subgraph) -> Tensor:
         columns, starts, values, transforms = self._prepared(graph)
         weight, values = self.first.decaying_weight(), self.dropout(values)
         h = F.embedding_bag(columns, weight, starts, mode="sum", per_sample_weights=values)  # X W
         h = self.first(h, transforms).relu()
         return self.second(self.dropout(h) @ self.second.decaying_weight(), transforms)
 
-    def _prepared(self, graph: Graph) -> Operands:
+    def _prepared(self, graph: Subgraph) -> Operands:
         if graph not in self._operands:
             settings, x, device = self._settings, graph.features, self.first.weight.device
             matrices = () if settings.basis == "none" else settings.transforms(graph.adjacency)
@@ -111,7 +111,7 @@ class WaveletNetwork(nn.Module):
         return self._operands[graph]
 
 
-class Layer(nn.Module):
+class WaveletLayer(nn.Module):
     def __init__(self, settings: GWNN, nodes: int, inputs: int, outputs: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(inputs, outputs)))

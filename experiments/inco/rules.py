@@ -10,7 +10,7 @@ from fedlab.core import Settings, Tensors
 _NEAR_ZERO = 1e-12
 
 
-class Rule(Settings):
+class Adjustment(Settings):
     """How a layer's update g is combined with the update g₀ of its anchor.
 
     sum          g + g₀

@@ -27,7 +27,7 @@ from fedlab.core import (
 )
 from fedlab.server import NestedServer
 
-from .rules import Rule
+from .rules import Adjustment
 from .similarity import mean_alignment, stage_grams
 from .split import Split
 
@@ -87,13 +87,11 @@ class InCo(SupervisedExperiment):
     client_half = Clients
 
     split: Split = default_table()
-    inco: Rule = default_table()
+    inco: Adjustment = default_table()
     cka: Similarity = default_table()
 
     @model_validator(mode="after")
     def _can_split(self) -> Self:
-        if self.penalty:
-            raise ValueError("[penalty] needs clients that all hold the same model. Remove it.")
         self.submodels()
         return self
 

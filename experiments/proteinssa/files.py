@@ -71,7 +71,7 @@ def read_chain(path: Path, name: str = "") -> Chain:
         raise InputError(f"{path} is no valid PDB or mmCIF file: {error}") from None
     structure.merge_chain_parts()
     chains: dict[str, Chain] = {}
-    for chain in structure[0] if len(structure) else ():
+    for chain in next(iter(structure), ()):
         letters, positions = "", []
         for residue in chain.first_conformer():
             kind, atom = gemmi.find_tabulated_residue(residue.name), residue.find_atom("CA", "*")

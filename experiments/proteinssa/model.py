@@ -124,7 +124,7 @@ class Encoder(nn.Module):
         self._settings, width = settings, settings.width
         self.start = nn.Sequential(nn.Linear(features, width), nn.BatchNorm1d(width))
         self.stages = nn.ModuleList(
-            nn.ModuleList(Layer(width, settings.dropout) for _ in range(settings.layers))
+            nn.ModuleList(ResidueLayer(width, settings.dropout) for _ in range(settings.layers))
             for _ in range(settings.stages)
         )
 
@@ -139,7 +139,7 @@ class Encoder(nn.Module):
         return global_mean_pool(h, chain)
 
 
-class Layer(nn.Module):
+class ResidueLayer(nn.Module):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.gates, self.norm = _mlp(EDGE_FEATURES, width), nn.BatchNorm1d(width)

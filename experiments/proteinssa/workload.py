@@ -9,6 +9,7 @@ from fedlab.core import (
     Call,
     Client,
     Federation,
+    Property,
     Settings,
     StagedClients,
     StagedServer,
@@ -17,12 +18,13 @@ from fedlab.core import (
     Tree,
     Update,
     default_table,
+    find,
     step,
 )
 
 from ..best_round import personalizes
-from .data import AnnotatedProteins, Proteins
-from .model import VARIANCE_FLOOR, Student, Teacher
+from .data import AnnotatedProteins
+from .model import VARIANCE_FLOOR, Teacher
 from .task import Distillation
 
 
@@ -86,15 +88,15 @@ class ProteinSSA(SupervisedExperiment):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        for key, needed in (("data", Proteins), ("model", Student), ("task", Distillation)):
-            if not isinstance(getattr(self, key), needed):
-                raise ValueError(f"{key}.name must be {__package__}:{needed.__name__}.")
-        if self.privacy and self.teacher.target == "teacher":
-            raise ValueError(
-                "[privacy] would cover neither both stages together nor the teacher's moments. "
-                "Set teacher.target=normal."
-            )
+        parts = {"data": "proteins", "model": "protein-encoder", "task": "protein-distillation"}
+        for key, name in parts.items():
+            if not isinstance(getattr(self, key), find(key, name)):
+                raise ValueError(f"{key}.name must be {name}.")
         return self
+
+    def rules_out(self) -> dict[str, str]:
+        how = "a teacher trains first, and sends its moments as they are. Set teacher.target=normal"
+        return {Property.ONE_STAGE: how} if self.teacher.target == "teacher" else {}
 
     def stages(self) -> dict[str, SupervisedExperiment]:
         settings = {key: getattr(self, key) for key in SupervisedExperiment.model_fields}

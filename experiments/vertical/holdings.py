@@ -57,7 +57,9 @@ class Holdings:
     def describe(self, shard: range) -> Tree:
         """The party with the labels holds rows out. Party 0's node splits a single table."""
         found: Tree = {"parties": {}}
-        for party in shard if self._files or 0 in shard else ():
+        if not (self._files or 0 in shard):
+            return found
+        for party in shard:
             own = self._read(party) if self._files else self._whole
             labelled = bool(own.tables[0].labels)
             parts = own.parts(self._experiment.seed) if labelled else None

@@ -81,7 +81,7 @@ class Parties(ClientHalf[Vertical]):
     def __init__(self, experiment: Vertical, node: Node) -> None:
         super().__init__(experiment, node)
         self._holdings = Holdings(experiment, node)
-        self._rate_factor = experiment.train.factor_by_round()
+        self._train_in = experiment.train.by_round()
         self._parties: dict[int, Party] = {}
         self._shard = range(0)
 
@@ -154,11 +154,10 @@ class Parties(ClientHalf[Vertical]):
     @contextmanager
     def _stepping(self, client: Client, party: Party) -> Iterator[None]:
         """One step of the optimizer, by the gradient that the block leaves."""
-        optimizer = self.experiment.train.build_optimizer(party.network.parameters())
+        optimizer = self._train_in(client.round).build_optimizer(party.network.parameters())
         if client.state:
             stored = deepcopy(client.state["optimizer"])
             optimizer.load_state_dict(optimizer.state_dict() | {"state": stored})
-        optimizer.param_groups[0]["lr"] *= self._rate_factor(client.round)
         optimizer.zero_grad()
         yield
         optimizer.step()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import randomness
-from .tensors import Tensors, is_finite
+from .tensors import Tensors
 
 SERVER = -1
 """The server's place among the clients' keys."""
@@ -61,30 +61,6 @@ class Secret:
             add_normal(rows.view(len(rows), -1).numpy(), streams, scales, quantiles)
             if not direct:
                 tensor += rows.to(tensor)
-
-
-def noised(stack: Tensors, noise: Tensors, deviation: float) -> Tensors:
-    """stack + deviation · noise, in one pass."""
-    return Tensors({name: t.add(noise[name], alpha=deviation) for name, t in stack.items()})
-
-
-def norms(stack: Tensors) -> Tensor:
-    """Each row's Euclidean norm over all its tensors."""
-    parts = [torch.linalg.vector_norm(t.reshape(len(t), -1), dim=1) for t in stack.values()]
-    return torch.linalg.vector_norm(torch.stack([part.double() for part in parts]), dim=0)
-
-
-def clipped(stack: Tensors, bound: Tensor | float) -> tuple[Tensors, Tensor]:
-    """Rows no longer than the bound, and their norms before. One that is not finite becomes 0."""
-    lengths = norms(stack)
-    if not is_finite(lengths):
-        stack = stack.map(lambda tensor: tensor.nan_to_num(0, 0, 0))
-    factors = shrinkage(lengths, bound)
-    return stack if bool((factors == 1).all()) else stack * factors, lengths
-
-
-def shrinkage(lengths: Tensor, bound: Tensor | float) -> Tensor:
-    return torch.where(lengths <= bound, 1.0, bound / lengths).nan_to_num(0)
 
 
 def _from_system(shape: tuple[int, ...]) -> np.ndarray:

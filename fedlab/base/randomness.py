@@ -51,6 +51,7 @@ def bits(stream: np.ndarray, position: ArrayLike) -> np.ndarray:
 
 
 def uniform(stream: np.ndarray, position: ArrayLike) -> np.ndarray:
+    """The number in [0, 1) at a position of a stream. The arguments broadcast."""
     return (bits(stream, position) >> np.uint64(11)) * 2.0**-53
 
 

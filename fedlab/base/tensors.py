@@ -1,7 +1,7 @@
 """Named tensors with elementwise arithmetic."""
 
 import cmath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self, Union
 
 import torch
@@ -35,6 +35,18 @@ class Tensors(dict[str, Tensor]):
     def stacked(self, clients: int) -> "Tensors":
         """A copy for each client."""
         return self.map(lambda tensor: tensor.expand(clients, *tensor.shape).clone())
+
+    def norms(self) -> Tensor:
+        """For each client of a stack, the Euclidean norm over all its tensors."""
+        parts = [torch.linalg.vector_norm(t.reshape(len(t), -1), dim=1) for t in self.values()]
+        return torch.linalg.vector_norm(torch.stack([part.double() for part in parts]), dim=0)
+
+    def clipped(self, bound: Tensor | float) -> tuple["Tensors", Tensor]:
+        """A stack with no norm above the bound, and the norms before. NaN and ∞ become 0."""
+        norms = self.norms()
+        stack = self if is_finite(norms) else self.map(lambda tensor: tensor.nan_to_num(0, 0, 0))
+        factors = shrinkage(norms, bound)
+        return stack if bool((factors == 1).all()) else stack * factors, norms
 
     def _pair(self, function: Callable[..., Tensor], other: Operand) -> "Tensors":
         if isinstance(other, dict):
@@ -100,3 +112,13 @@ class Groups(dict[str, Tensors]):
 def is_finite(tensor: Tensor) -> bool:
     # A sum is several times faster than isfinite, and can only err by overflowing.
     return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+
+
+def corners(tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]) -> Tensors:
+    """Views of the leading corners, in these shapes, of the tensors of these names."""
+    return Tensors({name: tensors[name][(*map(slice, shape),)] for name, shape in shapes.items()})
+
+
+def shrinkage(norms: Tensor, bound: Tensor | float) -> Tensor:
+    """The factors that clip vectors of these norms."""
+    return torch.where(norms <= bound, 1.0, bound / norms).nan_to_num(0)

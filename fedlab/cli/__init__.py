@@ -1,12 +1,12 @@
 """The `fedlab` command. Each command imports what it needs, so that `--help` is instant."""
 
-from importlib import import_module
 from pathlib import Path
-from pkgutil import iter_modules
 from typing import Annotated
 
 import typer
 
+from . import deploy, match, new, partition, predict, studies, tune
+from .options import Engine, Out, Overrides, Workers
 from .status import exit_status
 
 app = typer.Typer(
@@ -16,14 +16,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.lr=0.05."),
-]
-Engine = Annotated[str, typer.Option(help="What runs the simulated nodes.")]
-Out = Annotated[Path | None, typer.Option(help="The run folder; new under runs/ if unset.")]
-Workers = Annotated[int | None, typer.Option(help="The number of nodes; 1 by default on local.")]
 
 
 @app.command()
@@ -68,10 +60,8 @@ def list_plugins(
         show(name)
 
 
-# Every other module of this package may add commands, through a Typer named `commands`.
-for _module in iter_modules(__path__):
-    if _module.name not in ("catalogue", "status"):
-        app.add_typer(import_module(f"{__name__}.{_module.name}").commands)
+for _module in (deploy, match, new, partition, predict, studies, tune):
+    app.add_typer(_module.commands)
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from rich.padding import Padding
 from rich.table import Table
 
 from fedlab.base.errors import InputError, suggest
-from fedlab.core import registry
-from fedlab.core.config import builtin_experiments, table_class
-from fedlab.core.settings import ADAPTERS, Plugin, Settings, adapted
+from fedlab.plugins import registry
+from fedlab.plugins.settings import ADAPTERS, Plugin, Settings, adapted
+from fedlab.protocol.config import builtin_experiments, table_class
 
 
 def show(wanted: str | None) -> None:

@@ -15,7 +15,7 @@ commands = typer.Typer()
 def new(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The new folder.")]) -> None:
     """Start a project with a strategy, an experiment and a test."""
     with exit_status():
-        from fedlab.scaffolding import write_project
+        from .project import write_project
 
         names = write_project(folder)
         print(f"Wrote {', '.join(names)}. Next:\n")

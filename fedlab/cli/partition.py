@@ -56,11 +56,11 @@ def count_holdings(source: str, overrides: list[str]) -> Holdings:
     import numpy as np
 
     from fedlab.base.errors import InputError
-    from fedlab.core.config import load_experiment
-    from fedlab.core.data.census import agree_on_schema
-    from fedlab.core.data.partition import Partitioner
-    from fedlab.core.data.source import DataSource
-    from fedlab.core.workload import Node
+    from fedlab.data.census import agree_on_schema
+    from fedlab.data.partition import Partitioner
+    from fedlab.data.source import DataSource
+    from fedlab.protocol.config import load_experiment
+    from fedlab.protocol.workload import Node
 
     experiment: Any = load_experiment(source, overrides)
     has_rows = isinstance(getattr(experiment, "data", None), DataSource)

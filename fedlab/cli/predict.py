@@ -27,11 +27,11 @@ def predict(
 ) -> None:
     """Apply a trained model to new rows, and write one line of CSV for each."""
     with exit_status():
-        from fedlab import predictor
         from fedlab.base.errors import InputError
-        from fedlab.core.run_folder import write_atomically
         from fedlab.progress import say
+        from fedlab.protocol.run_folder import write_atomically
         from fedlab.report.tables import to_csv
+        from fedlab.results import predictor
 
         if out and out.exists():
             raise InputError(f"{out} already exists. Choose another name for --out, or delete it.")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from . import Engine, Out, Overrides, Workers
+from .options import Engine, Out, Overrides, Workers
 from .status import exit_status
 
 commands = typer.Typer()
@@ -22,7 +22,7 @@ def tune(
     with exit_status():
         from fedlab import runner
         from fedlab.base.errors import InputError
-        from fedlab.core.config import read_raw
+        from fedlab.protocol.config import read_raw
 
         workload = read_raw(experiment).get("workload", "supervised")
         if workload not in ("supervised", "fedpop"):

@@ -2,43 +2,51 @@
 
 from fedlab.base.codec import Tree
 from fedlab.base.errors import InputError, RunError, suggest
-from fedlab.base.randomness import generator, seeded_torch
+from fedlab.base.noise import Secret
+from fedlab.base.randomness import generator, seeded_torch, uniform
 from fedlab.base.tensors import Groups, Tensors
 from fedlab.base.text import read_bytes, read_text
-
-from .bandit.environment import Environment
-from .data.census import agree_on_schema
-from .data.delimited import read_csv
-from .data.examples import Examples, ExampleSource
-from .data.partition import Partitioner
-from .data.rows import Rows
-from .data.schema import Schema
-from .data.source import DataSource, natural_clients
-from .data.table import Column, Table
-from .data.tabular import TableSource
-from .learning import LearningExperiment, SupervisedExperiment, default_table
-from .local_run import LocalRun
-from .metrics.metric import Line, Metric, Penalty, Plot, write_plots
-from .models.model import Model
-from .registry import find
-from .settings import FilePath, Plugin, PluginName, Settings
-from .stages import StagedClients, StagedServer
-from .strategy import ServerOptimizer, Strategy
-from .tasks import Classification, Multilabel, Regression, Task
-from .train import Train
-from .transform import Aggregate, Aggregator, Attack, Compression, Sampler, Scene, Turn, Uploads
-from .updates import Metrics, Reply, Update
-from .workload import (
+from fedlab.data.census import agree_on_schema
+from fedlab.data.examples import Examples, ExampleSource
+from fedlab.data.partition import Partitioner
+from fedlab.data.readers.delimited import read_csv
+from fedlab.data.rows import Pool, Rows, dense
+from fedlab.data.schema import Schema
+from fedlab.data.source import DataSource, natural_clients
+from fedlab.data.table import Column, Table
+from fedlab.data.tabular import TableSource
+from fedlab.plugins import registry as registry
+from fedlab.plugins.compatibility import Property
+from fedlab.plugins.registry import find
+from fedlab.plugins.settings import FilePath, Plugin, PluginName, Settings
+from fedlab.protocol.stages import StagedClients, StagedServer
+from fedlab.protocol.updates import Metrics, Reply, Update
+from fedlab.protocol.workload import (
     Call,
     Client,
     ClientHalf,
     Experiment,
     Federation,
+    FederationWrapper,
     Node,
     Referee,
     ServerHalf,
     step,
 )
+
+from .environment import Environment
+from .learning import LearningExperiment, default_table
+from .local_run import LocalRun
+from .metric import Line, Metric, Penalty, Plot, write_plots
+from .model import Model
+from .privacy import ExamplePrivacy, GaussianPrivacy
+from .scene import Scene
+from .strategy import ServerOptimizer, Strategy
+from .supervised import SupervisedExperiment
+from .tasks import Classification, Multilabel, Regression, Task
+from .train import LocalOptions, Train
+from .transform import Aggregate, Aggregator, Attack, Compression, Sampler, Turn, Uploads
+from .trust_region import TrustRegion
 
 __all__ = [
     "Aggregate",
@@ -52,15 +60,19 @@ __all__ = [
     "Compression",
     "DataSource",
     "Environment",
+    "ExamplePrivacy",
     "ExampleSource",
     "Examples",
     "Experiment",
     "Federation",
+    "FederationWrapper",
     "FilePath",
+    "GaussianPrivacy",
     "Groups",
     "InputError",
     "LearningExperiment",
     "Line",
+    "LocalOptions",
     "LocalRun",
     "Metric",
     "Metrics",
@@ -72,6 +84,8 @@ __all__ = [
     "Plot",
     "Plugin",
     "PluginName",
+    "Pool",
+    "Property",
     "Referee",
     "Regression",
     "Reply",
@@ -80,6 +94,7 @@ __all__ = [
     "Sampler",
     "Scene",
     "Schema",
+    "Secret",
     "ServerHalf",
     "ServerOptimizer",
     "Settings",
@@ -93,11 +108,13 @@ __all__ = [
     "Tensors",
     "Train",
     "Tree",
+    "TrustRegion",
     "Turn",
     "Update",
     "Uploads",
     "agree_on_schema",
     "default_table",
+    "dense",
     "find",
     "generator",
     "natural_clients",
@@ -107,5 +124,6 @@ __all__ = [
     "seeded_torch",
     "step",
     "suggest",
+    "uniform",
     "write_plots",
 ]

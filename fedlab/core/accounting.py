@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fedlab.base.errors import RunError
-
-from .run_folder import write_atomically
+from fedlab.protocol.run_folder import write_atomically
 
 ORDERS = (
     *(1 + quarter / 4 for quarter in range(1, 20)),

@@ -1,15 +1,12 @@
 """The [clock] table."""
 
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
 from fedlab.base.errors import InputError
-
-from .settings import FilePath, Settings
-
-if TYPE_CHECKING:
-    from .learning import LearningExperiment
+from fedlab.plugins.compatibility import Property
+from fedlab.plugins.settings import FilePath, Settings
 
 MAX_SECONDS = 1e9
 
@@ -57,51 +54,37 @@ class Clock(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key in self._changed("partial_work", "stragglers") if not self.deadline else ():
-            raise ValueError(f"{key} needs a deadline. Set clock.deadline, in seconds.")
-        for key in self._changed("staleness_exponent", "max_staleness") if not self.buffer else ():
-            raise ValueError(f"{key} is a setting of FedBuff. Set clock.buffer too.")
+        if not self.deadline and (keys := self._changed("partial_work", "stragglers")):
+            raise ValueError(f"{keys[0]} needs a deadline. Set clock.deadline, in seconds.")
+        if not self.buffer and (keys := self._changed("staleness_exponent", "max_staleness")):
+            raise ValueError(f"{keys[0]} is a setting of FedBuff. Set clock.buffer too.")
         if self.buffer and self.over_selection > 1:
             raise ValueError(
                 "over_selection is for rounds that wait. With a buffer, raise clients.per_round."
             )
         return self
 
-    def check(self, experiment: "LearningExperiment") -> None:
-        """Raise InputError for the parts of an experiment that cannot work with this clock."""
-        name, count = experiment.strategy.name, experiment.clients.count
-        if "gather" in experiment.strategy.needs():
-            raise refusal("strategy", f"{name} draws its own clients, which the clock cannot time")
-        if experiment.secure_aggregation:
-            raise refusal("secure_aggregation", "its exchanges of keys and shares are not timed")
-        choosing = self._changed("buffer", "deadline", "over_selection", "dropout", "availability")
-        penalty = getattr(experiment, "penalty", None)
-        clashes = {
-            "privacy": experiment.privacy and "ε is accounted for cohorts that are drawn blindly",
-            "sampler": experiment.sampler and "a sampler draws the cohort too",
-            "penalty": getattr(penalty, "scope", "") == "global"
-            and "penalty.scope=global needs the cohort's sums before anyone trains",
-        }
-        for table, why in clashes.items():
-            for key in [*choosing, *self._changed("trace")] if why else ():
-                raise refusal(table, f"clock.{key} decides who takes part, but {why}")
-        if self.buffer and experiment.aggregator:
-            raise refusal(
-                "aggregator", "it compares updates, but those in a buffer are of different models"
+    def needs(self) -> dict[str, str]:
+        needed: dict[str, str] = dict.fromkeys(
+            (Property.OWN_ROUND, Property.TIMED_ROUND), "the clock times fedlab's round of training"
+        )
+        choosing = "buffer", "deadline", "over_selection", "dropout", "availability", "trace"
+        if keys := self._changed(*choosing):
+            needed[Property.SELECTIVE_COHORT] = f"clock.{keys[0]} decides who takes part"
+        if self.buffer:
+            needed[Property.STALE_UPDATES] = (
+                "with clock.buffer, clients start from different models"
             )
-        if self.buffer and self.buffer > count:
+        return needed
+
+    def check_buffer(self, clients: int, quorum: int | None) -> None:
+        if self.buffer and self.buffer > clients:
             raise InputError(
                 f"clock.buffer is {self.buffer}, but a buffer holds at most one update from each "
-                f"of the {count} clients. Lower it."
+                f"of the {clients} clients. Lower it."
             )
-        if self.buffer and (experiment.quorum or 0) > self.buffer:
-            raise InputError(
-                f"quorum is {experiment.quorum}, but clock.buffer is {self.buffer}. Lower it."
-            )
+        if self.buffer and (quorum or 0) > self.buffer:
+            raise InputError(f"quorum is {quorum}, but clock.buffer is {self.buffer}. Lower it.")
 
     def _changed(self, *keys: str) -> list[str]:
         return [key for key in keys if getattr(self, key) != Clock.model_fields[key].default]
-
-
-def refusal(table: str, reason: str) -> InputError:
-    return InputError(f"[clock] and [{table}] cannot work together: {reason}.")

@@ -10,9 +10,10 @@ from pydantic import BeforeValidator
 
 from fedlab.base.errors import InputError
 from fedlab.base.tensors import Tensors
+from fedlab.plugins.compatibility import Property
+from fedlab.plugins.signature import Wrapper
 
 from .local_run import LocalRun
-from .signature import Wrapper
 from .strategy import Strategy
 
 CLIPS_ON_CLIENTS = (
@@ -60,11 +61,17 @@ class FlowerStrategy(Wrapper, Strategy):
     The server hands on what the clients can follow of its config, as the variables `config`.
     """
 
+    round_option = "fedlab.server.training.flower_strategy:FlowerOption"
+
     def needs(self) -> dict[str, str]:
-        return {"gather": "a Flower strategy reads each client's update"}
+        return {Property.GATHER: "a Flower strategy reads each client's update"}
 
     def rules_out(self) -> dict[str, str]:
-        return {"resume": "a Flower strategy hides its state, so no checkpoint holds it"}
+        return {
+            Property.RESUME: "a Flower strategy hides its state, so no checkpoint holds it",
+            Property.OWN_ROUND: "a Flower strategy draws its own clients and aggregates by itself",
+            Property.MEAN: "a Flower strategy reads each client's update. Use privacy.name=local",
+        }
 
     def instance(self) -> flower.Strategy:
         """A new one for each run, since it keeps its state in itself."""

@@ -1,34 +1,39 @@
 """The settings that every workload with gradient training shares."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from fedlab.base.errors import InputError
+from fedlab.data.partition import Partitioner
+from fedlab.data.source import natural_clients
+from fedlab.plugins.compatibility import Property, Traits, check_compatible
+from fedlab.protocol.config import merge, table
+from fedlab.protocol.updates import Reply
+from fedlab.protocol.workload import ClientHalf, Experiment, Node, ServerHalf
 
-from . import registry
 from .clock import Clock
-from .config import merge, table
-from .data.partition import Partitioner
-from .data.schema import Schema
-from .data.source import DataSource, natural_clients
-from .metrics.metric import MetricList, Penalty
-from .models.model import Model
-from .scoring import EarlyStopping, Evaluation
+from .model import Model
 from .strategy import ServerOptimizer, Strategy
-from .tasks import Task
 from .train import Train
-from .transformed import TransformedExperiment
-from .workload import Experiment
+from .transform import (
+    Aggregator,
+    Attack,
+    Compression,
+    Privacy,
+    Sampler,
+    SecureAggregation,
+    transforms_of,
+)
 
 
 def default_table() -> Any:
+    """The default of a table that may be left out."""
     return Field(default_factory=dict, validate_default=True)
 
 
-class LearningExperiment(TransformedExperiment):
+class LearningExperiment(Experiment):
     """An experiment in which a strategy trains a model."""
 
     adjustable: ClassVar[tuple[str, ...]] = (
@@ -38,6 +43,25 @@ class LearningExperiment(TransformedExperiment):
         "clock.max_seconds",
     )
 
+    has_labelled_rows: ClassVar[bool] = False
+    """Whether each client has a fixed table of labelled rows."""
+    plays_arms: ClassVar[bool] = False
+    """Whether the model's outputs are the rewards of arms, of which a policy picks one."""
+    transformable: ClassVar[tuple[str, ...]] = ()
+    """It has no effect: transforms reach every client half that sets `runs_training`."""
+
+    sampler: Sampler | None = None
+    """How a cohort is drawn. By default, clients.per_round of them, uniformly."""
+    attack: Attack | None = None
+    """Simulated faulty clients."""
+    privacy: Privacy | None = None
+    """Differential privacy."""
+    compression: Compression | None = None
+    """A smaller wire form for uploads."""
+    secure_aggregation: SecureAggregation | None = None
+    """Masks that let the server learn only the sum of the uploads."""
+    aggregator: Aggregator | None = None
+    """A robust rule in place of the mean."""
     clients: Partitioner = default_table()
     model: Model = default_table()
     train: Train = default_table()
@@ -47,15 +71,11 @@ class LearningExperiment(TransformedExperiment):
     """Simulated time, with slow and absent clients."""
 
     @model_validator(mode="after")
-    def _clock_fits(self) -> Self:
+    def _adjusted(self) -> Self:
+        for transform in transforms_of(self).values():
+            vars(self).update(transform.adjust(self))
         if self.clock:
-            halves = SupervisedExperiment.server_half, SupervisedExperiment.client_half
-            if (self.server_half, self.client_half) != halves:
-                raise InputError(
-                    "[clock] times supervised training, but this workload's rounds hold other "
-                    "work, whose duration it does not know."
-                )
-            self.clock.check(self)
+            self.clock.check_buffer(self.clients.count, self.quorum)
         return self
 
     @classmethod
@@ -66,6 +86,43 @@ class LearningExperiment(TransformedExperiment):
     def population(self) -> int:
         return self.clients.count
 
+    def clients_in_round(self) -> int:
+        return self.clients.per_round or self.clients.count
+
+    def rows_behind(self, answer: Reply, scoring: bool) -> float:
+        if scoring or self.strategy.weighting != "uniform":
+            return answer.weight
+        return super().rows_behind(answer, scoring)
+
+    def part_traits(self) -> list[Traits]:
+        # Privacy may have added the sampler, so a refusal names the user's own tables first.
+        found = sorted(super().part_traits(), key=lambda part: part.table == "sampler")
+        for key, transform in transforms_of(self).items():
+            if transform.needs_uploads:
+                found.append(Traits(key, {Property.UPLOADS: f"{transform.name} works on uploads"}))
+        if not self.has_labelled_rows:
+            how = f"{self.workload} has no table of labelled rows"
+            found.append(Traits("workload", rules_out={Property.LABELLED_ROWS: how}))
+        return found
+
+    def open_server(self) -> ServerHalf:
+        half = super().open_server()
+        if not half.runs_training:
+            how = "its rounds hold other work, whose duration is not known"
+            check_compatible(
+                [*self.part_traits(), Traits("workload", {}, {Property.TIMED_ROUND: how})]
+            )
+        return half
+
+    def open_clients(self, node: Node) -> ClientHalf:
+        half = super().open_clients(node)
+        if not half.runs_training and (keys := [*transforms_of(self)]):
+            raise InputError(
+                f"[{keys[0]}] does not reach what this workload's clients send. "
+                "Build its client half on one of fedlab.clients."
+            )
+        return half
+
 
 def server_optimizer_defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
     """What the strategy proposes, unless the user names another optimizer."""
@@ -75,54 +132,3 @@ def server_optimizer_defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
         proposed = Strategy.server_optimizer  # validation reports it, with the key
     name = table(raw, "server_optimizer").get("name", proposed["name"])
     return merge(proposed, {}) if name == proposed["name"] else {"name": name}
-
-
-class SupervisedExperiment(LearningExperiment):
-    """Clients learn one task from labelled rows."""
-
-    server_half: ClassVar[Any] = "fedlab.server.supervised:SupervisedServer"
-    client_half: ClassVar[Any] = "fedlab.clients.supervised:SupervisedClients"
-    headline: ClassVar[tuple[str, ...]] = ("test_accuracy", "test_loss", "epsilon")
-
-    data: DataSource = default_table()
-    task: Task | None = None
-    """The loss and the metrics. By default they follow from the labels."""
-    evaluation: Evaluation = default_table()
-    early_stopping: EarlyStopping | None = None
-    metrics: MetricList = []  # noqa: RUF012 (pydantic copies defaults)
-    """More metrics, each a name or a table."""
-    penalty: Penalty | None = None
-    """A term to add to the training loss."""
-
-    @classmethod
-    def defaults(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
-        found = super().defaults(raw)
-        with suppress(InputError):  # validation reports it, with the key
-            if task := getattr(Model.chosen_by(table(raw, "model"))[1], "default_task", None):
-                found["task"] = {"name": task}
-        return found
-
-    @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
-        if self.metrics and self.evaluation.pooled == "never":
-            raise ValueError("metrics are pooled, but evaluation.pooled is never. Remove one.")
-        if self.penalty and self.privacy:
-            raise ValueError(
-                "[penalty] and [privacy] cannot work together: a penalty reads sums over rows "
-                "that no noise covers."
-            )
-        if self.penalty and self.penalty.scope == "global" and self.secure_aggregation:
-            raise ValueError(
-                "[penalty] needs each client's sums, which [secure_aggregation] does not mask. "
-                "Set penalty.scope=local."
-            )
-        return self
-
-    @property
-    def may_tally(self) -> bool:
-        """Whether clients may send sums over their training rows, without noise or masks."""
-        return not (self.privacy or self.secure_aggregation)
-
-    def task_for(self, schema: Schema) -> Task:
-        task = self.task or registry.find("task", schema.task)(name=schema.task)
-        return task.fitted(schema)

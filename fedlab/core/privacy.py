@@ -1,21 +1,20 @@
 """What the mechanisms of differential privacy share: the budget, and what is withheld."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedlab.base.codec import Tree
 from fedlab.base.errors import InputError
 from fedlab.base.tensors import Groups, Tensors
+from fedlab.plugins.compatibility import Property
+from fedlab.plugins.settings import Settings
 
 from . import accounting
-from .settings import Settings
-from .transform import Privacy, Scene, Turn, Uploads
-
-if TYPE_CHECKING:
-    from .learning import LearningExperiment
+from .learning import LearningExperiment
+from .scene import Scene
+from .transform import Privacy, Turn, Uploads
 
 
 class GaussianPrivacy(Privacy):
@@ -42,11 +41,11 @@ class GaussianPrivacy(Privacy):
             raise ValueError("noise_multiplier must be 0, or at least 1e-6.")
         return self
 
-    def mechanism(self, experiment: "LearningExperiment") -> tuple[float, float, int]:
+    def mechanism(self, experiment: LearningExperiment) -> tuple[float, float, int]:
         """The sensitivity in the multiplier's unit, the sampling rate, and the steps of a round."""
         raise NotImplementedError
 
-    def multiplier(self, experiment: "LearningExperiment") -> float:
+    def multiplier(self, experiment: LearningExperiment) -> float:
         if self.noise_multiplier is not None:
             return self.noise_multiplier
         assert self.epsilon and self.planned_rounds
@@ -54,23 +53,23 @@ class GaussianPrivacy(Privacy):
         count = steps * self.planned_rounds
         return sensitivity * accounting.calibrate(self.epsilon, rate, count, self.delta)
 
-    def spent(self, experiment: "LearningExperiment", releases: int, delta: float) -> float:
+    def spent(self, experiment: LearningExperiment, releases: int, delta: float) -> float:
         """ε after this many releases."""
         sensitivity, rate, steps = self.mechanism(experiment)
         if not (multiplier := self.multiplier(experiment)):
             return float("inf")
         return accounting.epsilon(multiplier / sensitivity, rate, steps * releases, delta)
 
-    def affords(self, experiment: "LearningExperiment", releases: int) -> bool:
+    def affords(self, experiment: LearningExperiment, releases: int) -> bool:
         return not self.epsilon or self.spent(experiment, releases, self.delta) <= self.epsilon
 
-    def report(self, experiment: "LearningExperiment", releases: int) -> dict[str, float]:
+    def report(self, experiment: LearningExperiment, releases: int) -> dict[str, float]:
         return {"epsilon": self.spent(experiment, releases, self.delta)}
 
-    def adjust(self, experiment: "LearningExperiment") -> dict[str, Settings]:
+    def adjust(self, experiment: LearningExperiment) -> dict[str, Settings]:
         if self.noise_multiplier is not None or self.planned_rounds:
             return {}
-        return {"privacy": self.model_copy(update={"planned_rounds": rounds_of(experiment)})}
+        return {"privacy": self.model_copy(update={"planned_rounds": experiment.round_limit()})}
 
     def check(self, scene: Scene) -> None:
         if not self.affords(scene.experiment, 1):
@@ -99,7 +98,7 @@ class GaussianPrivacy(Privacy):
             f"The noise multiplier is {multiplier:.4g}. ε, at δ = {self.delta:g}, covers the "
             "training rounds, and neither set-up statistics nor scores."
         )
-        folder = None if turn.simulated else cast(Any, turn.federation).folder
+        folder = None if turn.simulated else turn.federation.folder
         releases = max(
             turn.state["releases"], accounting.recorded_releases(folder) if folder else 0
         )
@@ -109,7 +108,7 @@ class GaussianPrivacy(Privacy):
         turn.metrics |= self.report(experiment, releases)
         if folder:
             accounting.record_release(folder, releases, turn.metrics["epsilon"], self.delta)
-        early = turn.cancelled or turn.round < rounds_of(experiment)
+        early = turn.cancelled or turn.round < experiment.round_limit()
         if early and self.is_done(turn.state, turn.scene):
             note(f"The privacy budget, ε = {self.epsilon:g}, is spent: the run stops here.")
         return None
@@ -122,18 +121,22 @@ class ExamplePrivacy(GaussianPrivacy):
     """Protects each row. The trainer clips every row's gradient, and follows `direction`."""
 
     needs_uploads = False
+    per_example = True
     reads_raw_mean: ClassVar[bool] = False
 
     batch_fraction: float = Field(0.1, ge=1e-5, le=1)
     """Each row joins each batch with this probability. It replaces train.batch_size."""
 
+    def needs(self) -> dict[str, str]:
+        return super().needs() | {Property.ROW_GRADIENTS: f"{self.name} clips each row's gradient"}
+
     def rules_out(self) -> dict[str, str]:
-        return {
-            "descents": "example-level privacy counts one descent a round",
-            "extra loss": "example-level privacy clips the gradients of the task's loss alone",
+        return super().rules_out() | {
+            Property.DESCENTS: "example-level privacy counts one descent a round",
+            Property.EXTRA_LOSS: "example-level privacy clips the task's gradients alone",
         }
 
-    def steps(self, experiment: "LearningExperiment") -> int:
+    def steps(self, experiment: LearningExperiment) -> int:
         return experiment.train.steps or round(experiment.train.epochs / self.batch_fraction)
 
     def trainer_variables(self, y: Tensors) -> dict[str, Tensors]:
@@ -147,25 +150,3 @@ class ExamplePrivacy(GaussianPrivacy):
     def sensitivity(self, batch_rows: Tensor) -> Tensor:
         """How far one row can move each client's `direction`."""
         return self.clip / batch_rows
-
-    def check(self, scene: Scene) -> None:
-        super().check(scene)
-        train, refusal = scene.experiment.train, f"[privacy] {self.name} cannot work with"
-        if any(isinstance(part, _BatchNorm) for part in scene.network.module.modules()):
-            raise InputError(
-                f"{refusal} this model: BatchNorm lets one row change the gradients of the others. "
-                "Use GroupNorm or LayerNorm."
-            )
-        if scene.network.trained != scene.network.parameters:
-            raise InputError(
-                f"{refusal} this model: it keeps parameters of its own, which would not be trained."
-            )
-        if "lbfgs" in train.optimizer.lower():
-            raise InputError(f"{refusal} LBFGS, which reads the loss without noise.")
-        if train.keep_optimizer:
-            raise InputError(f"{refusal} train.keep_optimizer. Remove it.")
-
-
-def rounds_of(experiment: Any) -> int:
-    epochs = experiment.bandit.epochs if hasattr(experiment, "bandit") else experiment.rounds
-    return min(experiment.rounds or epochs, epochs)

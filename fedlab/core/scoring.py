@@ -1,16 +1,24 @@
-"""The [evaluation] and [early_stopping] tables."""
+"""The [evaluation] and [early_stopping] tables, and the scores that clients send."""
 
 import math
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Generic, Literal, TypeVar
 
 from pydantic import Field
 
-from .settings import Settings
-from .updates import Metrics
+from fedlab.plugins.compatibility import Property
+from fedlab.plugins.settings import Settings
+from fedlab.protocol.updates import Metrics
 
 CLIENTS_FILE, PLOTS_FILE = "clients.json", "plots.json"
-WITHHELD = "withheld:"
-"""With the name of a statistic, a metric that counts the clients that did not send it."""
+
+Number = TypeVar("Number")
+_PREFIXES = {
+    "client_means": "client_mean_",
+    "counts": "count:",
+    "withheld": "withheld:",
+    "sums": "",
+}
 
 
 class Evaluation(Settings):
@@ -38,6 +46,12 @@ class EarlyStopping(Settings):
     def watched(self) -> str:
         return f"validation_{self.metric.removeprefix('validation_')}"
 
+    def needs(self) -> dict[str, str]:
+        return {
+            Property.EXACT_SCORES: "the clients' exact scores would choose the model",
+            Property.GLOBAL_MODEL: "early stopping keeps the best global model",
+        }
+
     def merit(self, scores: Metrics) -> float:
         """The watched metric, turned so that more is better."""
         lower = self.goal == "min" if self.goal else lower_is_better(self.metric)
@@ -46,3 +60,29 @@ class EarlyStopping(Settings):
 
 def lower_is_better(metric: str) -> bool:
     return any(word in metric for word in ("loss", "error", "mse", "_ece", "violation"))
+
+
+@dataclass
+class Scores(Generic[Number]):
+    """The numbers in an answer to a scoring call. Each adds up over clients."""
+
+    sums: dict[str, Number] = field(default_factory=dict)
+    """Sums over held-out rows."""
+    client_means: dict[str, Number] = field(default_factory=dict)
+    """Each client's own value, so that all clients count alike."""
+    counts: dict[str, Number] = field(default_factory=dict)
+    """For a sum that skips some rows, how many it holds."""
+    withheld: dict[str, Number] = field(default_factory=dict)
+    """For a table of statistics, the clients that did not send it."""
+
+    def to_metrics(self) -> dict[str, Number]:
+        keys = (group.name for group in fields(self))
+        return {_PREFIXES[k] + name: own for k in keys for name, own in getattr(self, k).items()}
+
+    @classmethod
+    def of(cls, metrics: Metrics) -> "Scores[float]":
+        scores = Scores[float]()
+        for name, value in metrics.items():
+            key = next(key for key, prefix in _PREFIXES.items() if name.startswith(prefix))
+            getattr(scores, key)[name.removeprefix(_PREFIXES[key])] = value
+        return scores

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor
 
 from fedlab.base.tensors import Groups, Tensors
+from fedlab.plugins.settings import Plugin
 
 from .local_run import LocalRun
-from .settings import Plugin
 
 
 class Strategy(Plugin):
@@ -22,6 +22,10 @@ class Strategy(Plugin):
     alters one, the client's variable moves by what was really sent."""
     unsent: ClassVar[tuple[str, ...]] = ()
     """Variables of the server that clients do not need, and so do not get."""
+    proximal_setting: ClassVar[str | None] = None
+    """The setting, if any, that is stable only while its product with train.lr stays below 1."""
+    round_option: ClassVar[str | None] = None
+    """For a strategy of another library: the server's class that lets it conduct each exchange."""
 
     name: str = "fedavg"
     weighting: Literal["samples", "uniform"] = "samples"

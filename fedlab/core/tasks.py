@@ -10,12 +10,12 @@ from pydantic import Field, PrivateAttr, field_validator
 from torch import Tensor
 
 from fedlab.base.errors import InputError, suggest
+from fedlab.data.names import is_affirmative
+from fedlab.data.schema import Schema
+from fedlab.plugins.settings import Plugin
+from fedlab.protocol.config import flatten
 
-from .config import flatten
 from .counts import count_labels, f1, label_metrics, merge_bins
-from .data.names import is_affirmative
-from .data.schema import Schema
-from .settings import Plugin
 
 Weight = Annotated[float, Field(ge=0)]
 _FEW_CLASSES = 32
@@ -62,6 +62,10 @@ class Task(Plugin):
     def predictions(self, outputs: Any, schema: Schema) -> dict[str, np.ndarray]:
         """The columns that `fedlab predict` writes."""
         return dict(zip(schema.outputs, schema.decode_targets(outputs).numpy().T, strict=True))
+
+    def report_notes(self, schema: Schema) -> list[str]:
+        """What a reader of the pooled metrics should know."""
+        return []
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -125,6 +129,8 @@ class _Labelling(Task):
 class Classification(_Labelling):
     """One class for each row, learnt by cross-entropy."""
 
+    factors_row_gradients: ClassVar[bool] = True
+
     positive: str | None = None
     """Of two classes, the one that F1 and AUPRC concern. By default "yes", or else the second."""
 
@@ -178,6 +184,13 @@ class Classification(_Labelling):
         chosen = np.array(schema.outputs, object)[outputs.argmax(1).numpy()]
         return {"prediction": chosen} | _probabilities(outputs.softmax(1), schema)
 
+    def report_notes(self, schema: Schema) -> list[str]:
+        if len(schema.outputs) != 2:
+            return []
+        return [
+            f"F1 and AUPRC concern the class '{schema.outputs[self._positive]}' (task.positive)."
+        ]
+
     def _balanced(self, counts: np.ndarray, schema: Schema) -> np.ndarray:
         """Every class that has rows weighs the same in all, and a row weighs 1 on average."""
         return np.where(counts > 0, counts.sum() / np.count_nonzero(counts) / counts.clip(1), 1.0)
@@ -188,6 +201,8 @@ class Multilabel(_Labelling):
 
     A label's weight applies to the rows that have it.
     """
+
+    factors_row_gradients: ClassVar[bool] = True
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         losses = F.softplus(outputs) - outputs * targets
@@ -232,6 +247,8 @@ class Regression(Task):
 
     The loss is on the standardized targets, and the other metrics in the units of the file.
     """
+
+    factors_row_gradients: ClassVar[bool] = True
 
     _scale: list[float] = PrivateAttr(default_factory=list)
 

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from fedlab.base.errors import InputError
 from fedlab.base.tensors import Groups, Tensors
+from fedlab.plugins.signature import Wrapper
 
-from .signature import Wrapper
 from .strategy import ServerOptimizer
 
 _NUMBERS = {"int": torch.int64, "float": torch.float64, "bool": torch.bool}

@@ -2,18 +2,21 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, field_validator, model_validator
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import Optimizer
 
-from fedlab.base.errors import InputError, suggest
-
-from . import registry
-from .settings import Settings, plugin_name
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.plugins import registry
+from fedlab.plugins.compatibility import Property
+from fedlab.plugins.settings import Settings, plugin_name
+from fedlab.protocol.workload import Request
 
 
 class Train(Settings):
@@ -48,10 +51,15 @@ class Train(Settings):
 
     @field_validator("optimizer", "schedule", mode="before")
     @classmethod
-    def _exists(cls, name: Any, field: Any) -> Any:
-        if isinstance(name := plugin_name(name), str):
-            (_optimizer_class if field.field_name == "optimizer" else _schedule_class)(name)
-        return name
+    def _short_name(cls, name: Any, info: Any) -> Any:
+        """PyTorch's names are found in any letter case, and a schedule's without its LR."""
+        if not isinstance(name := plugin_name(name), str):
+            return name
+        kind = info.field_name
+        known = {known.lower(): known for known in registry.names(kind)}
+        name = known.get(name.lower()) or known.get(f"{name.lower()}lr", name)
+        registry.find(kind, name)
+        return registry.short_name(kind, name)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -72,18 +80,29 @@ class Train(Settings):
     @property
     def is_sgd(self) -> bool:
         """Whether this is SGD with nothing but momentum and weight decay."""
-        return not self.options and _optimizer_class(self.optimizer) is torch.optim.SGD
+        return not self.options and self.optimizer == "sgd"
 
     def rules_out(self) -> dict[str, str]:
-        carried = "train.keep_optimizer carries the optimizer's state over"
-        found = dict.fromkeys(("sgd", "descents"), carried) if self.keep_optimizer else {}
-        options = " with options" if self.options else ""
-        return (
-            found if self.is_sgd else found | {"sgd": f"the optimizer is {self.optimizer}{options}"}
-        )
+        found: dict[str, str] = {}
+        if self.keep_optimizer:
+            carried = "train.keep_optimizer carries the optimizer's state over"
+            lost = (
+                Property.SGD,
+                Property.DESCENTS,
+                Property.ROW_GRADIENTS,
+                Property.STATELESS_CLIENTS,
+            )
+            found = dict.fromkeys(lost, carried)
+        if not self.is_sgd:
+            options = " with options" if self.options else ""
+            found[Property.SGD] = f"the optimizer is {self.optimizer}{options}"
+            closure = inspect.signature(self._trial_optimizer().step).parameters.get("closure")
+            if closure and closure.default is closure.empty:
+                found[Property.ROW_GRADIENTS] = "the optimizer reads the loss, as LBFGS does"
+        return found
 
     def build_optimizer(self, parameters: Any) -> Optimizer:
-        chosen = _optimizer_class(self.optimizer)
+        chosen = registry.find("optimizer", self.optimizer)
         arguments: dict[str, Any] = {"momentum": self.momentum} if self.momentum else {}
         if self.weight_decay or "weight_decay" in inspect.signature(chosen).parameters:
             arguments["weight_decay"] = self.weight_decay
@@ -91,9 +110,13 @@ class Train(Settings):
 
     def rate_factors(self) -> Iterator[float]:
         """What the schedule multiplies the rate by, in round 1, 2, ..."""
-        optimizer = self.build_optimizer([torch.zeros(2, 2, requires_grad=True)])
+        optimizer = self._trial_optimizer()
         options = self.schedule_options or {}
-        schedule = _schedule_class(self.schedule)(optimizer, **options) if self.schedule else None
+        schedule = (
+            registry.find("schedule", self.schedule)(optimizer, **options)
+            if self.schedule
+            else None
+        )
         while True:
             yield optimizer.param_groups[0]["lr"] / self.lr
             with warnings.catch_warnings(action="ignore"):  # that the optimizer never stepped
@@ -110,27 +133,52 @@ class Train(Settings):
 
         return factor
 
+    def by_round(self) -> Callable[..., "Train"]:
+        """A function from a round, and keys to change, to these settings at the scheduled rate."""
+        factor = self.factor_by_round()
 
-def _subclasses(module: Any, base: type) -> dict[str, type]:
-    found = {name: item for name, item in vars(module).items() if isinstance(item, type)}
-    concrete = {name: item for name, item in found.items() if base in item.__mro__[1:]}
-    return {name.lower(): item for name, item in concrete.items() if not name.startswith("_")}
+        def settings(round: int, /, **changes: Any) -> Train:
+            if self.schedule:
+                changes["lr"] = changes.get("lr", self.lr) * factor(round)
+            return self.model_copy(update=changes) if changes else self
 
+        return settings
 
-_OPTIMIZERS = _subclasses(torch.optim, Optimizer)
-_SCHEDULES = _subclasses(lr_scheduler, lr_scheduler.LRScheduler)
-
-
-def _optimizer_class(name: str) -> Any:
-    known = {*_OPTIMIZERS, *registry.names("optimizer")}
-    if ":" not in name and name not in known and name.lower() not in known:
-        raise InputError(f"there is no optimizer named '{name}'. {suggest(name, known)}")
-    return _OPTIMIZERS.get(name.lower()) or registry.find("optimizer", name)
+    def _trial_optimizer(self) -> Optimizer:
+        return self.build_optimizer([torch.zeros(2, 2, requires_grad=True)])
 
 
-def _schedule_class(name: str) -> Any:
-    if ":" in name:
-        return registry.load(name)
-    if found := _SCHEDULES.get(name.lower()) or _SCHEDULES.get(f"{name.lower()}lr"):
-        return found
-    raise InputError(f"there is no schedule named '{name}'. {suggest(name, _SCHEDULES)}")
+@dataclass(frozen=True)
+class LocalOptions:
+    """What a training call may set for one client. Its entry in `Call.each` is `to_tree()`."""
+
+    train: Mapping[str, float] = field(default_factory=dict)
+    """Other values for lr, momentum, weight_decay, epochs, batch_size or steps."""
+    dropout: float | None = None
+    """Another rate for all of the model's dropout layers."""
+    work: float = 1.0
+    """The share of its steps that the client takes."""
+    validate: bool = False
+    """Whether it scores the model that it has trained: `validation_loss` in `Reply.by_client`."""
+
+    def __post_init__(self) -> None:
+        changeable = {"lr", "momentum", "weight_decay", "epochs", "batch_size", "steps"}
+        if unknown := self.train.keys() - changeable:
+            raise InputError(f"a call cannot change train.{min(unknown)}.")
+
+    def to_tree(self) -> Tree:
+        return {"train": self.train, "dropout": self.dropout, "validate": self.validate} | (
+            {"work": self.work} if self.work < 1 else {}
+        )
+
+    @classmethod
+    def of(cls, request: Request, client: int) -> Self:
+        """The payload may set `train` and `dropout` for all clients of the call."""
+        shared, own = request.payload, request.each.get(client)
+        own = own if isinstance(own, dict) else {}
+        return cls(
+            shared.get("train", {}) | own.get("train", {}),
+            own.get("dropout", shared.get("dropout")),
+            min(own.get("work", 1.0), 1.0),
+            bool(own.get("validate")),
+        )

@@ -5,9 +5,10 @@ and whatever else the strategy sends. Clients run `send` in the order of `ORDER`
 `decode`, takes the mean or asks the aggregator, and runs `receive`, in the opposite order.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,54 +16,18 @@ from torch import Tensor
 
 from fedlab.base import randomness
 from fedlab.base.codec import Tree
-from fedlab.base.errors import InputError
-from fedlab.base.tensors import Groups, Tensors
+from fedlab.base.noise import SERVER, Secret
+from fedlab.base.tensors import Tensors
+from fedlab.data.rows import Pool, Rows
+from fedlab.plugins.compatibility import Property, Traits, check_compatible
+from fedlab.plugins.settings import Plugin, Settings
+from fedlab.protocol.updates import Metrics, Reply
+from fedlab.protocol.workload import Experiment, Federation
 
-from .data.rows import Pool, Rows
-from .data.schema import Schema
-from .local_run import LocalRun
-from .models.model import Network
-from .settings import Plugin, Settings
-from .updates import Metrics, Reply
-from .workload import Federation
-
-if TYPE_CHECKING:
-    from .learning import LearningExperiment
+from .scene import Scene
 
 ORDER = ("sampler", "attack", "privacy", "compression", "secure_aggregation", "aggregator")
 """The tables of an experiment that hold transforms."""
-COUNTED = ":counted"
-
-
-@dataclass
-class Scene:
-    """What the server and every node know of a run before round 1."""
-
-    experiment: "LearningExperiment"
-    schema: Schema
-    network: Network
-    """This party's own copy, for scratch work: load weights before using it."""
-    like: Tensors = field(init=False)
-    """One client's upload as the strategy makes it, in zeros. Not stacked."""
-
-    def __post_init__(self) -> None:
-        # Found by running the strategy on a client that stands still.
-        network, strategy = self.network, self.experiment.strategy
-        initial = network.initial.to("cpu")
-        x, y = initial.only(network.shared_parameters), initial.only(network.parameters)
-        state = Groups({key: own.stacked(1) for key, own in strategy.client_variables(y).items()})
-        server = Groups(strategy.server_variables(x))
-        local = LocalRun([-1], x, server, y.stacked(1), state, torch.ones(1), self.experiment.train)
-        strategy.begin(local)
-        strategy.train(local)
-        upload = Groups(strategy.upload(local))
-        upload["buffers"] = initial.only(network.shared_buffers).map(Tensor.double).stacked(1)
-        self.like = upload.flat().map(lambda tensor: torch.zeros_like(tensor[0]))
-
-    def is_increment(self, name: str) -> bool:
-        """Whether this part of an upload is the change in a client variable, such as SCAFFOLD's
-        c_i. The server adds those up over the rounds, so an error in one never fades."""
-        return name.partition("/")[0] in self.experiment.strategy.increments
 
 
 @dataclass
@@ -85,6 +50,10 @@ class Uploads:
     def streams(self, purpose: str) -> np.ndarray:
         """One keyed stream for each client. The server can repeat them, so they hide nothing."""
         return randomness.streams(self.scene.experiment.seed, purpose, self.clients, self.round)
+
+    def secret(self) -> Secret:
+        """Draws that the server cannot repeat, except in a simulation."""
+        return Secret(self.scene.experiment.seed, self.clients, self.round, self.simulated)
 
 
 @dataclass
@@ -117,6 +86,10 @@ class Turn:
     def generator(self, purpose: str) -> np.random.Generator:
         return randomness.generator(self.scene.experiment.seed, purpose, self.round)
 
+    def secret(self) -> Secret:
+        """Draws that no client can repeat, except in a simulation."""
+        return Secret(self.scene.experiment.seed, [SERVER], self.round, self.simulated)
+
 
 @dataclass
 class Aggregate:
@@ -126,6 +99,11 @@ class Aggregate:
     mean: Tensors
     """Zeros if no client counted."""
     share: float
+    """The part of the population's weight that the mean stands for."""
+    is_expected: bool = False
+    """Whether the mean divides by the cohort's expected weight, and not by what has arrived."""
+    coverage: Tensors | None = None
+    """If clients hold only parts of the model: for each entry, the share of them that holds it."""
 
 
 class Transform(Plugin):
@@ -136,8 +114,8 @@ class Transform(Plugin):
 
     name: str = ""
 
-    def adjust(self, experiment: "LearningExperiment") -> dict[str, Settings]:
-        """Tables to replace, once the experiment is valid. Raise InputError to refuse it."""
+    def adjust(self, experiment: Any) -> dict[str, Settings]:
+        """Tables to replace in the valid `LearningExperiment`. Raise InputError to refuse it."""
         return {}
 
     def check(self, scene: Scene) -> None:
@@ -198,22 +176,14 @@ class Sampler(Transform):
         Σ n_i u_i / p_i over the whole population's Σ n, and not the cohort's own mean."""
         return None
 
-    def check(self, scene: Scene) -> None:
-        experiment = scene.experiment
-        if "gather" in experiment.strategy.needs():
-            raise InputError(
-                "[sampler] and [strategy] cannot work together: a Flower strategy draws its own."
-            )
-        if (why := experiment.strategy.needs().get("exact mean")) and self.inclusion([0], scene):
-            raise InputError(
-                f"[sampler] and [strategy] cannot work together: {why}, but {self.name} weights "
-                "them by chance."
-            )
-        if experiment.aggregator and self.inclusion([0], scene) is not None:
-            raise InputError(
-                "[sampler] and [aggregator] cannot work together: weights of 1/p make a mean "
-                "unbiased, but an aggregator takes the place of the mean."
-            )
+    def needs(self) -> dict[str, str]:
+        return {Property.OWN_ROUND: "a sampler draws the cohort"}
+
+    def rules_out(self) -> dict[str, str]:
+        return {
+            Property.SELECTIVE_COHORT: "a sampler draws the cohort too",
+            Property.POISSON_COHORT: f"the sampler is {self.name}. Set sampler.name=poisson",
+        }
 
     def send(self, uploads: Uploads) -> None:
         if (found := self.inclusion(uploads.clients, uploads.scene)) is None:
@@ -229,7 +199,7 @@ class Sampler(Transform):
             # Buffers are statistics: they keep a mean whose weights add up to 1.
             steps = [name for name in aggregate.mean if not name.startswith("buffers/")]
             aggregate.mean = Tensors(aggregate.mean | aggregate.mean.only(steps) * aggregate.share)
-            aggregate.share = 1.0
+            aggregate.share, aggregate.is_expected = 1.0, True
 
 
 class Attack(Transform):
@@ -243,7 +213,27 @@ class Privacy(Transform):
 
     kind: ClassVar[str] = "privacy"
 
+    per_example: ClassVar[bool] = False
+    """Whether it is an `ExamplePrivacy`, which acts in every local step."""
+
     name: str = "central"
+
+    def needs(self) -> dict[str, str]:
+        return {Property.ONE_STAGE: "ε is accounted for the rounds of one model"}
+
+    def rules_out(self) -> dict[str, str]:
+        return {
+            Property.EXACT_STATISTICS: "no noise would cover that, and ε would not count it",
+            Property.SELECTIVE_COHORT: "ε is accounted for cohorts that are drawn blindly",
+        }
+
+    def spent(self, experiment: Any, releases: int, delta: float) -> float:
+        """ε after this many rounds."""
+        return math.inf
+
+    def affords(self, experiment: Any, releases: int) -> bool:
+        """Whether this many rounds stay within the run's own budget."""
+        return True
 
 
 class Compression(Transform):
@@ -255,10 +245,10 @@ class Compression(Transform):
     kind: ClassVar[str] = "compression"
 
     def needs(self) -> dict[str, str]:
-        return {"gather": "a compressed update is decoded before it is summed"}
+        return {Property.GATHER: "a compressed update is decoded before it is summed"}
 
     def rules_out(self) -> dict[str, str]:
-        return {"exact mean": "compression alters what is sent"}
+        return {Property.EXACT_MEAN: "compression alters what is sent"}
 
 
 class SecureAggregation(Transform):
@@ -271,7 +261,13 @@ class SecureAggregation(Transform):
     name: str = "bonawitz"
 
     def rules_out(self) -> dict[str, str]:
-        return {"gather": "secure aggregation shows the server only the sum"}
+        return {
+            Property.GATHER: "secure aggregation shows the server only the sum",
+            Property.TIMED_ROUND: "the exchanges of keys and shares are not timed",
+        }
+
+    def needs(self) -> dict[str, str]:
+        return {Property.SAME_ARCHITECTURE: "masks cancel only among uploads of one shape"}
 
 
 class Aggregator(Transform):
@@ -280,18 +276,20 @@ class Aggregator(Transform):
     kind: ClassVar[str] = "aggregator"
 
     def needs(self) -> dict[str, str]:
-        return {"gather": "an aggregator reads each client's update"}
+        replaces = "an aggregator takes the place of the weighted mean"
+        return {
+            Property.GATHER: "an aggregator reads each client's update",
+            Property.OWN_ROUND: replaces,
+            Property.PLAIN_WEIGHTS: replaces,
+        }
 
     def rules_out(self) -> dict[str, str]:
-        return dict.fromkeys(("mean", "exact mean"), "an aggregator takes the place of the mean")
-
-    def adjust(self, experiment: "LearningExperiment") -> dict[str, Settings]:
-        if "gather" in experiment.strategy.needs():
-            raise InputError(
-                "[aggregator] and [strategy] cannot work together: a Flower strategy aggregates "
-                "by itself."
-            )
-        return {}
+        replaces = "an aggregator takes the place of the mean"
+        return {
+            Property.MEAN: replaces,
+            Property.EXACT_MEAN: replaces,
+            Property.STALE_UPDATES: "an aggregator compares updates of one model",
+        }
 
     def aggregate(self, uploads: Uploads, turn: Turn) -> Tensors:
         """From the decoded uploads of the round, in order of client, to one like them."""
@@ -302,19 +300,21 @@ class Aggregator(Transform):
         return None
 
 
-def transforms_of(experiment: Any) -> dict[str, Transform]:
+def transforms_of(experiment: Experiment) -> dict[str, Transform]:
     """An experiment's transforms by table, in the order in which clients apply them."""
-    return {key: part for key in ORDER if (part := getattr(experiment, key, None)) is not None}
+    parts = experiment.parts()
+    return {key: part for key in ORDER if isinstance(part := parts.get(key), Transform)}
 
 
-def checked_transforms(scene: Scene) -> dict[str, Transform]:
-    transforms = transforms_of(scene.experiment)
+def checked_transforms(scene: Scene, *more: Traits) -> dict[str, Transform]:
+    """The same, once all parts have been found to fit each other, the data and the model."""
+    transforms, found = transforms_of(scene.experiment), [*scene.traits(), *more]
     for key, transform in transforms.items():
-        if transform.needs_uploads and not scene.like:
-            raise InputError(
-                f"[{key}] and [strategy] cannot work together: {transform.name} works on uploads, "
-                f"but {scene.experiment.strategy.name} shares nothing."
-            )
+        if transform.client_variables(scene):
+            how = f"under {transform.name} each client keeps variables"
+            found.append(Traits(key, rules_out={Property.STATELESS_CLIENTS: how}))
+    check_compatible([*scene.experiment.part_traits(), *found])
+    for transform in transforms.values():
         transform.check(scene)
     return transforms
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import httpx
 
 from fedlab.base.errors import InputError
-from fedlab.core import registry
-from fedlab.core.config import load_experiment
-from fedlab.core.workload import Node
+from fedlab.plugins import registry
+from fedlab.protocol.config import load_experiment
+from fedlab.protocol.workload import Node
 
 from . import bundle, keys, link
 from .fitting import fit_to_sites

@@ -1,7 +1,7 @@
 """What the ServerApp and the command that submits to it both know of an experiment."""
 
 from fedlab.base.errors import InputError
-from fedlab.core.config import Override, Source, load_experiment
+from fedlab.protocol.config import Override, Source, load_experiment
 
 BAD_INPUT = "bad input: "
 """Flower keeps only the text of a ServerApp's exception, so the text tells its kind."""

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, x25519
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-import fedlab
+from fedlab.base.errors import InputError
 
 AUTHORITY_DAYS = 3650
 CERTIFICATE_DAYS = 825
@@ -97,9 +97,9 @@ class PublicKeys:
                 raise ValueError("Flower takes only ECDSA keys")
             identity = x25519.X25519PublicKey.from_public_bytes(bytes.fromhex(found.identity_key))
         except OSError as error:
-            raise fedlab.InputError(f"cannot read {path}: {error.strerror}.") from None
+            raise InputError(f"cannot read {path}: {error.strerror}.") from None
         except (ValueError, TypeError, AttributeError, RecursionError, UnsupportedAlgorithm):
-            raise fedlab.InputError(
+            raise InputError(
                 f"{path} is not the public.json that `fedlab deploy keys` writes."
             ) from None
         return cls(_openssh(key), identity.public_bytes_raw().hex())
@@ -134,13 +134,13 @@ class PrivateKeys:
             ):
                 return cls(node, identity)
         except OSError as error:
-            raise fedlab.InputError(
+            raise InputError(
                 f"cannot read {error.filename}: {error.strerror}. A site that made its own keys "
                 "puts node.key and identity.key into its kit."
             ) from None
         except (ValueError, TypeError, UnsupportedAlgorithm):
             pass
-        raise fedlab.InputError(f"node.key or identity.key in {folder} is damaged. Restore it.")
+        raise InputError(f"node.key or identity.key in {folder} is damaged. Restore it.")
 
     def files(self) -> dict[str, bytes]:
         return {

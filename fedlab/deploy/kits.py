@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-import fedlab
+from fedlab.base.errors import InputError
 
 from .keys import PublicKeys
 
@@ -43,7 +43,7 @@ class Address(NamedTuple):
             with suppress(ValueError):
                 if 0 < port < 65536 and (":" not in host or ipaddress.IPv6Address(host)):
                     return cls(host, port)
-        raise fedlab.InputError(
+        raise InputError(
             f"'{text}' is no address. Write HOST or HOST:PORT, like fl.example.org:{DEFAULT_PORT}."
         )
 
@@ -92,7 +92,7 @@ class Kit:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             except BlockingIOError:
-                raise fedlab.InputError(f"{self.path} is already {purpose}.") from None
+                raise InputError(f"{self.path} is already {purpose}.") from None
             yield
 
     def _settings(self, name: str, model: type[S]) -> S:
@@ -113,7 +113,7 @@ class Kit:
                 problem = f"unknown key '{first['loc'][0]}'. Use {', '.join(model.model_fields)}"
         except (OSError, ValueError) as error:
             problem = str(error)
-        raise fedlab.InputError(f"cannot use {path}: {problem}.")
+        raise InputError(f"cannot use {path}: {problem}.")
 
 
 class ServerKit(Kit):
@@ -125,7 +125,7 @@ class ServerKit(Kit):
             for kit in (cls(folder), cls(folder / "server")):
                 if (kit.path / "server.toml").is_file():
                     return kit
-        raise fedlab.InputError(
+        raise InputError(
             f"there is no server's kit in {Path(given or '.').resolve()}. "
             "Name the one that `fedlab deploy init` wrote."
         )
@@ -164,7 +164,7 @@ class ServerKit(Kit):
             roster = json.loads((self.path / "sites.json").read_bytes())
             return {n: PublicKeys(**keys) for n, keys in roster["sites"].items()}, roster["revoked"]
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            raise fedlab.InputError(f"{self.path}/sites.json is damaged. Restore it.") from None
+            raise InputError(f"{self.path}/sites.json is damaged. Restore it.") from None
 
 
 class SiteKit(Kit):
@@ -185,12 +185,10 @@ class SiteKit(Kit):
     def data(self, given: Path | None) -> Path:
         written = self.settings.data
         if not (given or written):
-            raise fedlab.InputError(
-                f"name the site's data: --data, or data in {self.path}/site.toml."
-            )
+            raise InputError(f"name the site's data: --data, or data in {self.path}/site.toml.")
         path = given.expanduser() if given else self.path / Path(str(written)).expanduser()
         if not os.access(path, os.R_OK):
-            raise fedlab.InputError(f"the site's data, {path}, does not exist or cannot be read.")
+            raise InputError(f"the site's data, {path}, does not exist or cannot be read.")
         return path.absolute()
 
     def peers(self) -> dict[str, str]:
@@ -200,7 +198,7 @@ class SiteKit(Kit):
             ordered = [peers[str(client)] for client in range(len(peers))]
             return {peer["name"]: peer["public_key"] for peer in ordered}
         except (OSError, ValueError, LookupError, TypeError):
-            raise fedlab.InputError(
+            raise InputError(
                 f"{self.path}/peers.json is missing or damaged. Ask the operator for it."
             ) from None
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import fedlab
+from fedlab.base.errors import RunError
 
 from .flower import Control, Fleet, Refused, Unreachable
 from .keys import PrivateKeys
@@ -32,12 +32,12 @@ def running_server(kit: ServerKit) -> Iterator[Control]:
         with connect(kit) as control:
             yield control
     except Unreachable as error:
-        raise fedlab.RunError(
+        raise RunError(
             f"this kit's SuperLink does not answer at {kit.control} ({error}). "
             f"Start it, on this machine, with: fedlab deploy server {kit.path}"
         ) from None
     except Refused as error:
-        raise fedlab.RunError(f"the SuperLink refused: {error.response.text}") from None
+        raise RunError(f"the SuperLink refused: {error.response.text}") from None
 
 
 def register_sites(kit: ServerKit) -> bool:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import fedlab
+from fedlab.base.errors import InputError
 
 from . import keys, templates
 from .keys import PrivateKeys, PublicKeys
@@ -22,7 +22,7 @@ def found(folder: Path, address: Address, sites: Sequence[str], control_port: in
     """Write folder/server and folder/sites/NAME. A site is NAME, or NAME=its public.json."""
     newcomers = _newcomers(sites, {}, [])
     if not 0 < control_port < 65536 or control_port == address.port:
-        raise fedlab.InputError("--control-port must be a port, and not the one in --address.")
+        raise InputError("--control-port must be a port, and not the one in --address.")
     _create(folder)
     kit, authority = ServerKit(folder / "server"), keys.new_authority()
     files: dict[str, str | bytes] = {
@@ -67,9 +67,9 @@ def revoke(kit: ServerKit, name: str) -> None:
     with kit.locked("changing"):
         members = kit.sites()
         if name not in members:
-            raise fedlab.InputError(f"there is no site '{name}', only {', '.join(members)}.")
+            raise InputError(f"there is no site '{name}', only {', '.join(members)}.")
         if len(members) == 1:
-            raise fedlab.InputError(f"'{name}' is the last site. Add another first.")
+            raise InputError(f"'{name}' is the last site. Add another first.")
         revoked = [*kit.revoked(), members.pop(name).node_key]
         _admit(kit, {}, members, revoked)
 
@@ -112,22 +112,22 @@ def _newcomers(
     sites: Sequence[str], members: Mapping[str, PublicKeys], revoked: list[str]
 ) -> Newcomers:
     if not 0 < len(sites) <= MAX_SITES - len(members):
-        raise fedlab.InputError(f"a federation has 1 to {MAX_SITES} sites. Name each with --site.")
+        raise InputError(f"a federation has 1 to {MAX_SITES} sites. Name each with --site.")
     newcomers: Newcomers = {}
     known = dict(members)
     for text in sites:
         name, own_keys, file = text.partition("=")
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
-            raise fedlab.InputError(
+            raise InputError(
                 f"'{name}' cannot name a site. Use up to 63 letters, digits, '-', '_' and '.'."
             )
         if name.lower() in map(str.lower, known):
-            raise fedlab.InputError(f"there is already a site named '{name}'.")
+            raise InputError(f"there is already a site named '{name}'.")
         own = PublicKeys.read(Path(file).expanduser()) if own_keys else PrivateKeys.generate()
         public = _public(own)
         used = {*revoked, *(key for other in known.values() for key in vars(other).values())}
         if {public.node_key, public.identity_key} & used:
-            raise fedlab.InputError(
+            raise InputError(
                 f"the keys of '{name}' are in use or revoked. `fedlab deploy keys` makes new ones."
             )
         newcomers[name], known[name] = own, public
@@ -146,9 +146,7 @@ def _write(folder: Path, files: Mapping[str, str | bytes], role: str) -> None:
 
 def _require_empty(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise fedlab.InputError(
-            f"{folder} is in use, and keys are never overwritten. Move it away."
-        )
+        raise InputError(f"{folder} is in use, and keys are never overwritten. Move it away.")
 
 
 def _create(folder: Path) -> None:
@@ -156,7 +154,7 @@ def _create(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     except OSError as error:
-        raise fedlab.InputError(f"cannot create {folder}: {error.strerror}.") from None
+        raise InputError(f"cannot create {folder}: {error.strerror}.") from None
 
 
 def _has_ipv6() -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import tomli_w
 
-import fedlab
+from fedlab.base.errors import InputError
 
 from . import keys, link, membership
 from .flower import Refused
@@ -23,7 +23,7 @@ from .supervisor import NotYet, Service, say, supervise
 def run_server(kit: ServerKit) -> None:
     nginx = shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
     if nginx is None:
-        raise fedlab.InputError("nginx is not installed. On Debian: apt install nginx-light")
+        raise InputError("nginx is not installed. On Debian: apt install nginx-light")
     secret = "--superexec-auth-secret-file", kit.path / "executor.secret"
     registered = False
 
@@ -69,7 +69,7 @@ def run_node(kit: SiteKit, given_data: Path | None, stock: bool = False) -> None
     keys.PrivateKeys.read(kit.path)
     kit.peers()
     if stock and kit.settings.code is not None:
-        raise fedlab.InputError("Flower's executor cannot hold a site to its pinned code.")
+        raise InputError("Flower's executor cannot hold a site to its pinned code.")
 
     def node(service: Service) -> None:
         try:
@@ -127,7 +127,7 @@ def _require_free(host: str, port: int, key: str) -> None:
     try:
         socket.create_server((host, port)).close()
     except OSError as error:
-        raise fedlab.InputError(
+        raise InputError(
             f"cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
             f"Free it, or change {key} in server.toml."
         ) from None

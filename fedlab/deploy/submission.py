@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from fedlab.base.errors import InputError, RunError
-from fedlab.core import registry
-from fedlab.core.config import flatten, load_experiment, parse_override, to_raw, to_toml
-from fedlab.core.run_folder import RunFolder
-from fedlab.core.workload import Experiment
+from fedlab.plugins import registry
+from fedlab.protocol.config import flatten, load_experiment, parse_override, to_raw, to_toml
+from fedlab.protocol.run_folder import RunFolder
+from fedlab.protocol.workload import Experiment
 
 from . import bundle, link
 from .fitting import BAD_INPUT, fit_to_sites

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from fedlab.core.run_folder import write_atomically
+from fedlab.protocol.run_folder import write_atomically
 
 from .chart import line_chart, spread_chart
 from .series import AXES, Groups, curves, is_plotted, spreads

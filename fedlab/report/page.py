@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from fedlab.core.config import flatten
-from fedlab.core.run_folder import RunFolder
-from fedlab.core.workload import Experiment
 from fedlab.progress import format_number
-from fedlab.results import Results, load
+from fedlab.protocol.config import flatten
+from fedlab.protocol.run_folder import RunFolder
+from fedlab.protocol.workload import Experiment
+from fedlab.results.loading import Results, load
 from fedlab.server.job import Observer
 
 from .markup import bullets, charts, spread_charts, table, write_page

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedlab.results import Results
+from fedlab.results.loading import Results
 
 AXES = ("rounds", "time", "bytes")
 MAX_POINTS = 600

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedlab.core.run_folder import write_atomically
 from fedlab.progress import printable
+from fedlab.protocol.run_folder import write_atomically
 
 Cells = Sequence[Sequence[str]]
 """The header, then the rows."""

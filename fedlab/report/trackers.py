@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fedlab.base.errors import InputError
-from fedlab.core.run_folder import RunFolder
-from fedlab.core.updates import Metrics
-from fedlab.core.workload import Experiment
+from fedlab.protocol.run_folder import RunFolder
+from fedlab.protocol.updates import Metrics
+from fedlab.protocol.workload import Experiment
 from fedlab.server.job import Observer
 
 

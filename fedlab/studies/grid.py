@@ -8,9 +8,15 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from fedlab.base.errors import InputError
-from fedlab.core.config import Override, Source, flatten, load_experiment, parse_override, to_toml
-from fedlab.core.workload import Experiment
+from fedlab.core import Experiment, InputError
+from fedlab.protocol.config import (
+    Override,
+    Source,
+    flatten,
+    load_experiment,
+    parse_override,
+    to_toml,
+)
 
 MAX_RUNS = 10_000
 _MAX_NAME = 120

@@ -9,8 +9,7 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from fedlab.base.tensors import Tensors
-from fedlab.core.tasks import Task
+from fedlab.core import Task, Tensors
 
 CONFIDENCE = 0.95
 FOLDS = 20

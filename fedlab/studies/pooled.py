@@ -1,16 +1,15 @@
 """What federating avoids, as a baseline: one party trains on the rows of all clients."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from fedlab.clients.supervised import SupervisedClients
-from fedlab.core.data.rows import Pool
-from fedlab.core.learning import SupervisedExperiment
-from fedlab.core.updates import Dropped, Stack
-from fedlab.core.workload import Request, shard_step
-from fedlab.server.supervised import SupervisedServer
+from fedlab.clients.supervised.half import SupervisedClients
+from fedlab.core import Pool, SupervisedExperiment
+from fedlab.protocol.updates import Dropped, StackedUpdates
+from fedlab.protocol.workload import Request, shard_step
+from fedlab.server.supervised.half import SupervisedServer
 
 
 class PooledServer(SupervisedServer):
@@ -20,8 +19,12 @@ class PooledServer(SupervisedServer):
 
 class PooledClients(SupervisedClients):
     @shard_step
-    def train(self, request: Request) -> Iterator[Stack | Dropped]:
-        return self._train(request, self._everything.sizes, lambda _: self._everything)
+    def train(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
+        load = partial(self._load, request)
+        return self._learner.train(request, request.clients, self._everything.sizes, load)
+
+    def _training_rows(self, clients: list[int]) -> Pool:
+        return self._everything
 
     @cached_property
     def _everything(self) -> Pool:

@@ -9,18 +9,19 @@ import time
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fedlab import runner
-from fedlab.base.errors import InputError, RunError
-from fedlab.core import registry
-from fedlab.core.config import Override, Source, flatten, to_raw, to_toml
-from fedlab.core.run_folder import RunFolder, write_atomically
+from fedlab.core import InputError, Property, RunError
+from fedlab.plugins import registry
 from fedlab.progress import format_number, say
-from fedlab.results import load
+from fedlab.protocol.config import Override, Source, flatten, load_experiment, to_raw, to_toml
+from fedlab.protocol.run_folder import RunFolder, write_atomically
+from fedlab.results.loading import load
 
 from .grid import Cell, Grid, expand
 from .study import INPUTS_FILE, Study, read_digests
@@ -124,6 +125,9 @@ def _pending(cell: Cell, folder: Path, engine: str, workers: int | None) -> Pend
         return Pending(folder, settings, None, engine, workers)
     stored = load(folder)
     old, new = flatten(stored.config), flatten(tomllib.loads(to_toml(cell.experiment)))
+    if old != new:
+        with suppress(InputError):  # an earlier release may have spelled the same parts otherwise
+            old = flatten(tomllib.loads(to_toml(load_experiment(run.config))))
     changes = {key: new.get(key) for key in old | new if old.get(key) != new.get(key)}
     for key, value in changes.items():
         if key not in cell.experiment.adjustable or key.startswith("data."):
@@ -133,8 +137,7 @@ def _pending(cell: Cell, folder: Path, engine: str, workers: int | None) -> Pend
             )
     if stored.status == "finished" and not changes:
         return None
-    hidden = any("resume" in part.rules_out() for part in cell.experiment.parts().values())
-    if hidden and stored.status != "finished":
+    if cell.experiment.ruled_out(Property.RESUME) and stored.status != "finished":
         run.discard()
         return Pending(folder, settings, None, engine, workers)
     return Pending(folder, settings, changes, engine, workers)

@@ -13,21 +13,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.base.errors import InputError, RunError, suggest
-from fedlab.core.config import Override, Source, load_experiment, to_raw
-from fedlab.core.data.census import agree_on_schema
-from fedlab.core.data.rows import Rows
-from fedlab.core.data.schema import Schema
-from fedlab.core.data.source import ClientData
-from fedlab.core.learning import SupervisedExperiment
-from fedlab.core.models.model import Network
+from fedlab.core import (
+    InputError,
+    Node,
+    Rows,
+    RunError,
+    Schema,
+    SupervisedExperiment,
+    agree_on_schema,
+    suggest,
+)
+from fedlab.core.model import Network
 from fedlab.core.scoring import lower_is_better
 from fedlab.core.transform import transforms_of
-from fedlab.core.workload import Node
-from fedlab.predictor import BLOCK_ROWS, Trained
+from fedlab.data.source import ClientData
+from fedlab.protocol.config import Override, Source, load_experiment, to_raw
 from fedlab.report.markup import bullets, remark, table, write_page
 from fedlab.report.tables import to_text, write_tables
-from fedlab.results import load
+from fedlab.results.loading import load
+from fedlab.results.predictor import BLOCK_ROWS, Trained
 
 from .grid import Cell, expand
 from .intervals import CONFIDENCE, Estimate, Score, estimate, row_means, score

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 
 from fedlab import runner
-from fedlab.base.errors import suggest
-from fedlab.base.randomness import seeded_torch
-from fedlab.core import InputError
-from fedlab.core.config import Override, load_experiment
-from fedlab.results import Results
+from fedlab.core import InputError, Property, seeded_torch, suggest
+from fedlab.protocol.config import Override, load_experiment
+from fedlab.results.loading import Results
 
 from .problems import SMALL, Awkward, Tanh
 from .runs import assert_same_models, client_states, model_bytes
@@ -84,7 +82,7 @@ def _workers(run: Run) -> None:
 def _resume(run: Run) -> None:
     """A resumed run must give the same bits: keep state in the variables, and seed every draw."""
     whole, half = run("rounds=6"), run("rounds=3")
-    if "resume" in load_experiment(half.folder / "config.toml").strategy.rules_out():  # type: ignore[attr-defined]
+    if load_experiment(half.folder / "config.toml").ruled_out(Property.RESUME):
         again = run("rounds=6")
     else:
         again = runner.resume(half.folder, "rounds=6", quiet=True)

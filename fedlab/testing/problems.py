@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlab.core import Column, Model, Node, Partitioner, Table, TableSource, Task, Tensors
-from fedlab.core.data.rows import Rows
-from fedlab.core.models.stacked import Backward
+from fedlab.core import Column, Model, Node, Partitioner, Rows, Table, TableSource, Task, Tensors
+from fedlab.core.stacked import Backward
 
 TILT: ContextVar[Tensor | float] = ContextVar("tilt", default=0.0)
 """A constant that `Bowl` adds to its gradient."""

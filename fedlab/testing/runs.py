@@ -4,10 +4,10 @@ from contextlib import closing
 
 import torch
 
-from fedlab.base.codec import Tree
 from fedlab.clients.store import DiskStore
-from fedlab.core import checkpoint
-from fedlab.results import Results
+from fedlab.core import Tree
+from fedlab.protocol import checkpoint
+from fedlab.results.loading import Results
 
 
 def model_bytes(results: Results) -> bytes:

@@ -2,16 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from fedlab.base.codec import Tree, pack, unpack
-from fedlab.clients.training.uploads import Encoded
-from fedlab.core import Call, Client, Experiment, InputError, Node, Reply, RunError, Tensors, Update
-from fedlab.core.config import Override, Source, load_experiment
-from fedlab.core.updates import Dropped, Metrics, shapes_of
-from fedlab.core.workload import Request
+from fedlab.base.codec import pack, unpack
+from fedlab.core import (
+    Call,
+    Client,
+    Experiment,
+    InputError,
+    Metrics,
+    Node,
+    Reply,
+    RunError,
+    Tensors,
+    Tree,
+    Update,
+)
+from fedlab.protocol.config import Override, Source, load_experiment
+from fedlab.protocol.updates import Dropped, shapes_of
+from fedlab.protocol.workload import Request, find_step
 
 from .clients import MockClient, Quadratic
 from .problems import Bowl, Height, federation
@@ -98,6 +110,7 @@ class _Federation:
     """Serves clients one by one, and checks each update as a node does."""
 
     simulated = True
+    folder: Path | None = None
 
     def __init__(
         self, experiment: Experiment, clients: Mapping[int, MockClient], trace: Trace
@@ -111,8 +124,7 @@ class _Federation:
             self._trace.notes.append(text)
 
     def call(self, call: Call) -> Reply:
-        parts = [*map(self._serve, call.divide(call) if call.divide else [call])]
-        reply = Reply.joined(parts, add=call.shapes is None) if call.divide else parts[0]
+        reply = call.joined([*map(self._serve, call.pieces())])
         if len(reply.accepted) < (quorum := call.quorum and max(call.quorum, self._quorum(call))):
             raise RunError(
                 f"Round {self.round} has {len(reply.accepted)} valid updates and needs {quorum}. "
@@ -122,6 +134,7 @@ class _Federation:
 
     def _serve(self, call: Call) -> Reply:
         reply = Reply()
+        self._by_client = reply.by_client
         for client in sorted({int(client) for client in call.clients}):
             payload, own = _copy([call.payload, call.each.get(client)])
             message = Message(self.round, call.step, client, payload, own)
@@ -170,9 +183,7 @@ class _Federation:
         return None
 
     def _step(self, asked: Message, gather: bool) -> tuple[Update, Tree] | Dropped:
-        method, client = getattr(self.half, asked.step, None), asked.client
-        if method is None or not hasattr(method, "serves"):
-            raise RunError(f"{type(self.half).__name__} has no step '{asked.step}'")
+        method, client = find_step(self.half, asked.step), asked.client
         payload, own, state = _copy(
             [asked.payload, asked.own, self._trace.client_states.get(client)]
         )
@@ -184,9 +195,9 @@ class _Federation:
         for outcome in method(Request(asked.round, [client], payload, each, lambda _: state)):
             if isinstance(outcome, Dropped):
                 return outcome
-            if isinstance(outcome, Encoded) and not gather:  # a node decodes what it sums
-                outcome.values = outcome.decode()
-            return next(outcome.updates()), outcome.states[0] if outcome.states else None
+            self._by_client |= outcome.by_client
+            terms = outcome if gather else outcome.terms()  # a node decodes what it sums
+            return next(terms.updates()), outcome.states[0] if outcome.states else None
         return Dropped(client, "it gave no answer")
 
 

@@ -3,13 +3,14 @@
 Times are whole microseconds: sums are exact, and so are ties.
 """
 
+import zlib
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fedlab.base import randomness
-from fedlab.base.errors import InputError
+from fedlab.core import InputError
 from fedlab.core.clock import MAX_SECONDS, Clock
 
 from .trace import RATES, Trace, devices_of, read_trace
@@ -54,6 +55,10 @@ class Devices:
         speed = clock.speed * np.exp(clock.speed_spread * compute)
         given = self.trace.rates[:, self._device.take(clients, mode="wrap")]
         return np.where(np.isnan(given), [speed, clock.download * link, clock.upload * link], given)
+
+    def digest(self) -> str:
+        """Of the trace, so that a run does not resume with another."""
+        return str(zlib.crc32(self.trace.rates.tobytes() + self.trace.windows.tobytes()))
 
     def window(self, clients: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
         """How long until each client is online, which may be 0, and until it then goes offline."""

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedlab.base import randomness
+from fedlab.core import LearningExperiment
 from fedlab.core.clock import Clock
-from fedlab.core.learning import LearningExperiment
 
 from .devices import Devices, ticks
 
@@ -20,8 +20,8 @@ REPORTS, LATE, DROPS_OUT = range(3)
 _BYTES_PER_MBIT = 125_000
 
 
-class Errand(NamedTuple):
-    """One client's download, training and upload. Errands sort by their end."""
+class ClientJob(NamedTuple):
+    """One client's download, training and upload. Jobs sort by their end."""
 
     end: int
     lot: float
@@ -35,7 +35,7 @@ class Errand(NamedTuple):
 
 
 class Dispatcher:
-    """Serves one round."""
+    """Serves one round. Row c mod n of `message_bytes` is what client c downloads and uploads."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Dispatcher:
         sizes: np.ndarray,
         round: int,
         cohort: Sequence[int],
-        message_bytes: tuple[int, int],
+        message_bytes: np.ndarray,
     ) -> None:
         assert experiment.clock is not None
         self.clock: Clock = experiment.clock
@@ -53,7 +53,9 @@ class Dispatcher:
         self._devices, self._sizes, self._bytes = devices, sizes, message_bytes
         self._rng = randomness.generator(self._seed, "dispatch", round)
 
-    def start(self, wanted: int, now: int, busy: Collection[int] = ()) -> tuple[list[Errand], int]:
+    def start(
+        self, wanted: int, now: int, busy: Collection[int] = ()
+    ) -> tuple[list[ClientJob], int]:
         """Send out as many as are online and free. If too few, also say when the next one is."""
         count = len(self._sizes)
         wanted = min(wanted, count - len(busy))
@@ -69,11 +71,11 @@ class Dispatcher:
             if len(online) == wanted or len(drawn) == count:
                 break
             drawn = self._rng.choice(count, min(4 * len(drawn), count), replace=False)
-        errands = self._errands(free[online], now, stays[online])
-        return errands, now + int(waits[waits > 0].min()) if len(online) < wanted else 0
+        jobs = self._jobs(free[online], now, stays[online])
+        return jobs, now + int(waits[waits > 0].min()) if len(online) < wanted else 0
 
-    def _errands(self, clients: np.ndarray, now: int, stays: np.ndarray) -> list[Errand]:
-        clock, (down, up) = self.clock, self._bytes
+    def _jobs(self, clients: np.ndarray, now: int, stays: np.ndarray) -> list[ClientJob]:
+        clock, (down, up) = self.clock, self._bytes.take(clients, axis=0, mode="wrap").T
         luck = randomness.streams(self._seed, "luck", clients, self.round, self.sent)
         lot, reach, dropout, moment = randomness.uniform(luck[:, None], np.arange(1, 5)).T
         self.sent += len(clients)
@@ -97,7 +99,7 @@ class Dispatcher:
         fate[lasts < takes] = DROPS_OUT
         columns = lasts, lot, clients, fate, work
         return [
-            Errand(now + lasted, lot, client, self.round, fate, work)
+            ClientJob(now + lasted, lot, client, self.round, fate, work)
             for lasted, lot, client, fate, work in zip(*(c.tolist() for c in columns), strict=True)
         ]
 
@@ -115,6 +117,6 @@ class Outcome(NamedTuple):
     """What became of a round."""
 
     end: int
-    reports: list[Errand]
-    lost: list[Errand]
-    under_way: list[Errand]
+    reports: list[ClientJob]
+    lost: list[ClientJob]
+    under_way: list[ClientJob]

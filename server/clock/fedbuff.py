@@ -12,52 +12,35 @@ import math
 
 import torch
 
-from fedlab.base.errors import RunError
-from fedlab.base.tensors import Groups, Tensors
-from fedlab.core.clock import refusal
-from fedlab.core.transform import Scene
+from fedlab.base.tensors import corners
+from fedlab.core import Groups, RunError, Tensors
+from fedlab.protocol.updates import shapes_of
 
-from .dispatch import LATE, REPORTS, Dispatcher, Errand, Outcome
+from .dispatch import LATE, REPORTS, ClientJob, Dispatcher, Outcome
 
 _MAX_LOST_PER_PLACE = 1000
 
 
-def check_strategy(scene: Scene) -> None:
-    """The server's variables must not depend on which model an update came from."""
-    strategy, network = scene.experiment.strategy, scene.network
-    variables = strategy.server_variables(network.initial.only(network.shared_parameters))
-    if bound := [name for name in variables if name not in strategy.increments]:
-        raise refusal(
-            "strategy",
-            f"the variable '{bound[0]}' of {strategy.name} assumes that a round's clients start "
-            "from one model, but with clock.buffer they do not",
-        )
-    if network.shared_parameters and not Groups.from_flat(scene.like)["delta"]:
-        raise refusal(
-            "strategy", f"clock.buffer scales an upload's 'delta', but {strategy.name} sends none"
-        )
-
-
-def fill_buffer(dispatcher: Dispatcher, now: int, under_way: list[Errand]) -> Outcome:
+def fill_buffer(dispatcher: Dispatcher, now: int, under_way: list[ClientJob]) -> Outcome:
     """A client that has reported is replaced at once, and is free again when the round ends."""
     clock, places = dispatcher.clock, len(dispatcher.cohort)
     assert clock.buffer is not None
     oldest = dispatcher.round - (math.inf if clock.max_staleness is None else clock.max_staleness)
     queue = sorted(e._replace(fate=max(e.fate, LATE)) if e.round < oldest else e for e in under_way)
-    busy = {errand.client for errand in queue}
-    reports, lost = list[Errand](), list[Errand]()
+    busy = {job.client for job in queue}
+    reports, lost = list[ClientJob](), list[ClientJob]()
     while len(reports) < clock.buffer:
         started, next_online = dispatcher.start(places - len(queue), now, busy)
-        for errand in started:
-            heapq.heappush(queue, errand)
-            busy.add(errand.client)
+        for job in started:
+            heapq.heappush(queue, job)
+            busy.add(job.client)
         now = min(next_online or queue[0].end, queue[0].end if queue else next_online)
         while queue and queue[0].end == now and len(reports) < clock.buffer:
-            if (errand := heapq.heappop(queue)).fate == REPORTS:
-                reports.append(errand)
+            if (job := heapq.heappop(queue)).fate == REPORTS:
+                reports.append(job)
             else:
-                lost.append(errand)
-                busy.remove(errand.client)
+                lost.append(job)
+                busy.remove(job.client)
         if len(lost) > _MAX_LOST_PER_PLACE * max(places, clock.buffer):
             raise RunError(
                 f"Round {dispatcher.round}: the buffer does not fill. {len(lost):,} clients were "
@@ -74,6 +57,7 @@ def discounted(total: Tensors, weight: float, scale: float, then: Tensors, now: 
     groups = Groups.from_flat(total)
     groups["delta"] = groups["delta"] * scale
     # Buffers become the clients' mean. Adding an old change could drive a variance below zero.
+    then, now = (corners(model, shapes_of(groups["buffers"])) for model in (then, now))
     for name, change in groups["buffers"].items():
         moved = torch.where(then[name] == now[name], 0.0, now[name].double() - then[name].double())
         groups["buffers"][name] = change - weight * moved

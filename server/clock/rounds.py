@@ -1,127 +1,140 @@
 """Joins the clock to the call in which a round's clients train."""
 
-import zlib
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import cast
 
 import numpy as np
 
-from fedlab.base.codec import Tree, size_in_bytes
-from fedlab.base.errors import InputError
-from fedlab.core.learning import LearningExperiment
-from fedlab.core.updates import Metrics, Reply, Update
-from fedlab.core.workload import Call, Federation
+from fedlab.base.codec import size_in_bytes
+from fedlab.core import Call, LearningExperiment, Reply, Tree, Update
+from fedlab.core.clock import Clock
 
+from ..training_round import LearningState, RoundOption, TrainingRound
 from .devices import SECOND, Devices
-from .dispatch import DROPS_OUT, REPORTS, Dispatcher, Errand
+from .dispatch import DROPS_OUT, REPORTS, ClientJob, Dispatcher, Outcome
 from .fedbuff import discounted, fill_buffer
 from .synchronous import wait_for_cohort
 
 
-class Timekeeper:
-    """Its state has the time, the errands under way, and the payloads that they have downloaded."""
+@dataclass
+class ClockOption(RoundOption):
+    """Its state has the time, the jobs under way, and the payloads that they have downloaded."""
 
-    def __init__(
-        self, experiment: LearningExperiment, descriptions: list[Tree], names: list[str]
-    ) -> None:
-        assert experiment.clock is not None
-        if not all("sizes" in node for node in descriptions):
-            raise InputError("[clock] is for simulations. On real machines, use deadline_seconds.")
-        self.experiment, self.clock = experiment, experiment.clock
-        self.sizes = np.empty(experiment.population, np.int64)
-        for index, node in enumerate(descriptions):
-            self.sizes[index :: len(descriptions)] = node["sizes"]
-        self.devices = Devices(self.clock, experiment.seed, names)
+    experiment: LearningExperiment
+    devices: Devices
+    rows_in: Callable[[int], np.ndarray]
+    """From a round to the rows that each client trains on."""
+    upload_bytes: list[int]
+    """Client c sends as many as entry c mod n."""
 
-    def digest(self) -> str:
-        """Of the trace, so that a run does not resume with another."""
-        trace = self.devices.trace
-        return str(zlib.crc32(trace.rates.tobytes() + trace.windows.tobytes()))
+    @property
+    def clock(self) -> Clock:
+        return cast(Clock, self.experiment.clock)
 
-    def start(self) -> Tree:
-        return {"now": 0, "under_way": [], "payloads": {}, "late": 0, "dropouts": 0}
+    def start(self) -> LearningState:
+        return {"clock": {"now": 0, "under_way": [], "payloads": {}, "late": 0, "dropouts": 0}}
 
-    def is_done(self, state: Tree) -> bool:
-        return state["now"] / SECOND >= (self.clock.max_seconds or np.inf)
+    def is_done(self, state: LearningState) -> bool:
+        return state["clock"]["now"] / SECOND >= (self.clock.max_seconds or np.inf)
 
+    def wrap(self, round: TrainingRound, state: LearningState) -> TrainingRound:
+        return TimedRound(self, round, state["clock"])
 
-class TimedRound:
-    """`call` is the round's training call, cut down to the clients whose updates will count."""
-
-    def __init__(
-        self, keeper: Timekeeper, federation: Federation, call: Call, state: Tree, upload_bytes: int
-    ) -> None:
-        experiment, clock = keeper.experiment, keeper.clock
-        self._clock, self._round, self._before = clock, federation.round, state
-        sizes = size_in_bytes(call.payload), upload_bytes
+    def outcome(self, call: Call, round: int, state: Tree) -> Outcome:
+        """Who reports in this round, which is known before anyone trains."""
+        sizes = [(_download_bytes(call, c), sent) for c, sent in enumerate(self.upload_bytes)]
+        rows = self.rows_in(round)
         dispatcher = Dispatcher(
-            experiment, keeper.devices, keeper.sizes, self._round, call.clients, sizes
+            self.experiment, self.devices, rows, round, call.clients, np.array(sizes)
         )
-        if clock.buffer:
-            under_way = [Errand(*errand) for errand in state["under_way"]]
-            self._outcome = fill_buffer(dispatcher, state["now"], under_way)
-        else:
-            self._outcome = wait_for_cohort(dispatcher, state["now"], experiment.quorum or 1)
-        reports = self._outcome.reports
-        for text in keeper.devices.trace.notes:
-            federation.note(text)
-        if call.clients and not reports:
-            federation.note("In some rounds too few clients reported in time, so the model stayed.")
-        self._payloads = state["payloads"] | {self._round: call.payload}
-        self._groups: dict[int, list[int]] = defaultdict(list)
-        for errand in sorted(reports, key=lambda errand: errand.round):
-            self._groups[errand.round].append(errand.client)
-        self.call = replace(
-            call,
-            clients=[errand.client for errand in reports],
-            each={errand.client: {"work": errand.work} for errand in reports if errand.work < 1},
-            divide=self._by_model if self._groups.keys() - {self._round} else None,
-        )
-
-    def play(self, federation: Federation) -> Reply:
-        if not self.call.clients:
-            return Reply()
-        sent = federation.call(self.call)
-        if not self.call.divide:
-            return sent
-        reply, model = Reply(dropped=sent.dropped), self._payloads[self._round]["model"]
-        for round, part in zip(self._groups, sent.parts, strict=True):
-            scale = (1 + self._round - round) ** -self._clock.staleness_exponent
-            total = discounted(
-                part.total, part.weight, scale, self._payloads[round]["model"], model
+        if self.clock.buffer:
+            return fill_buffer(
+                dispatcher, state["now"], [ClientJob(*e) for e in state["under_way"]]
             )
-            reply.add_sum(part.accepted, Update(total, part.weight, part.metrics))
-        return reply
+        return wait_for_cohort(dispatcher, state["now"], self.experiment.quorum or 1)
 
-    def state(self) -> Tree:
-        outcome, before = self._outcome, self._before
-        awaited = {errand.round for errand in outcome.under_way if errand.fate == REPORTS}
-        dropouts = sum(errand.fate == DROPS_OUT for errand in outcome.lost)
-        return {
+
+class TimedRound(TrainingRound):
+    """Its training call is cut down to the clients whose updates will count."""
+
+    may_be_empty = True
+
+    def __init__(self, option: ClockOption, inner: TrainingRound, state: Tree) -> None:
+        super().__init__(inner, call := inner.training)
+        self._clock, self._before = option.clock, state
+        self._outcome = option.outcome(call, self.round, state)
+        reports = self._outcome.reports
+        for text in option.devices.trace.notes:
+            self.note(text)
+        if call.clients and not reports:
+            self.note("In some rounds too few clients reported in time, so the model stayed.")
+        self._payloads = state["payloads"] | {self.round: call.payload}
+        self._by_round: dict[int, list[int]] = defaultdict(list)
+        for job in sorted(reports, key=lambda job: job.round):
+            self._by_round[job.round].append(job.client)
+        self._stale = bool(self._by_round.keys() - {self.round})
+        self.training = replace(
+            call,
+            clients=[job.client for job in reports],
+            each={job.client: {"work": job.work} for job in reports if job.work < 1},
+            divide=self._by_model if self._stale else call.divide,
+        )
+
+    def call(self, call: Call) -> Reply:
+        if call.step != self.training.step:
+            return self.inner.call(call)
+        if not call.clients:
+            return Reply()
+        sent = self.inner.call(call)
+        return self._discounted(sent) if self._stale else sent
+
+    def finish(self, state: LearningState) -> LearningState:
+        outcome, reports = self._outcome, self._outcome.reports
+        awaited = {job.round for job in outcome.under_way if job.fate == REPORTS}
+        vanished = sum(job.fate == DROPS_OUT for job in outcome.lost)
+        late = self._before["late"] + len(outcome.lost) - vanished
+        dropouts = self._before["dropouts"] + vanished
+        clock = {
             "now": outcome.end,
             "under_way": outcome.under_way,
             "payloads": {round: self._payloads[round] for round in sorted(awaited)},
-            "late": before["late"] + len(outcome.lost) - dropouts,
-            "dropouts": before["dropouts"] + dropouts,
+            "late": late,
+            "dropouts": dropouts,
         }
-
-    def metrics(self, state: Tree) -> Metrics:
-        outcome, reports = self._outcome, self._outcome.reports
         line = {
             "simulated_seconds": outcome.end / SECOND,
-            "late_clients": state["late"],
-            "dropouts": state["dropouts"],
+            "late_clients": late,
+            "dropouts": dropouts,
         }
         if self._clock.partial_work and reports:
-            line["mean_work"] = sum(errand.work for errand in reports) / len(reports)
+            line["mean_work"] = sum(job.work for job in reports) / len(reports)
         if self._clock.buffer:
-            line["mean_staleness"] = self._round - sum(e.round for e in reports) / len(reports)
-        return line
+            line["mean_staleness"] = self.round - sum(e.round for e in reports) / len(reports)
+        return state | {"clock": clock, "line": state["line"] | line}
 
     def _by_model(self, call: Call) -> list[Call]:
-        return [
-            replace(
-                call, clients=clients, payload=call.payload | self._payloads[round], divide=None
-            )
-            for round, clients in self._groups.items()
-        ]
+        """For each model that clients have downloaded, the pieces that the workload makes."""
+        asked, divide, pieces = {*call.clients}, self.inner.training.divide, []
+        for round, clients in self._by_round.items():
+            own = [client for client in clients if client in asked]
+            payload = call.payload | self._payloads[round]
+            pieces += replace(call, clients=own, payload=payload, divide=divide).pieces()
+        return pieces
+
+    def _discounted(self, sent: Reply) -> Reply:
+        rounds, now = [*self._by_round], self._payloads[self.round]["model"]
+        sums = [Reply() for _ in range(len(sent.parts) // len(rounds))]
+        for (round, own), part in zip(product(rounds, sums), sent.parts, strict=True):
+            scale = (1 + self.round - round) ** -self._clock.staleness_exponent
+            total = discounted(part.total, part.weight, scale, self._payloads[round]["model"], now)
+            own.add_sum(part.accepted, Update(total, part.weight, part.metrics))
+            own.dropped |= part.dropped
+        return self.inner.training.joined(sums)
+
+
+def _download_bytes(call: Call, client: int) -> int:
+    pieces = replace(call, clients=[client]).pieces()
+    return sum(size_in_bytes(piece.payload) for piece in pieces if piece.clients)

@@ -8,17 +8,17 @@ from .dispatch import LATE, REPORTS, Dispatcher, Outcome
 def wait_for_cohort(dispatcher: Dispatcher, now: int, quorum: int) -> Outcome:
     needed = len(dispatcher.cohort)
     asked = math.ceil(round(needed * dispatcher.clock.over_selection, 6))
-    errands, next_online = dispatcher.start(asked, now)
-    if next_online and not errands:
-        errands, _ = dispatcher.start(asked, now := next_online)
-    errands.sort()
-    reports = [errand for errand in errands if errand.fate == REPORTS][:needed]
-    ending = reports if len(reports) == needed else errands
+    jobs, next_online = dispatcher.start(asked, now)
+    if next_online and not jobs:
+        jobs, _ = dispatcher.start(asked, now := next_online)
+    jobs.sort()
+    reports = [job for job in jobs if job.fate == REPORTS][:needed]
+    ending = reports if len(reports) == needed else jobs
     end = ending[-1].end if ending else now
-    counted = {errand.client for errand in reports} if len(reports) >= quorum else set()
+    counted = {job.client for job in reports} if len(reports) >= quorum else set()
     lost = [
-        errand._replace(fate=LATE) if errand.fate == REPORTS or errand.end > end else errand
-        for errand in errands
-        if errand.client not in counted
+        job._replace(fate=LATE) if job.fate == REPORTS or job.end > end else job
+        for job in jobs
+        if job.client not in counted
     ]
     return Outcome(end, reports if counted else [], lost, [])

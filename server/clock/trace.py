@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fedlab.base.errors import InputError, suggest
+from fedlab.core import InputError, Table, read_csv, suggest
 from fedlab.core.clock import MAX_SECONDS
-from fedlab.core.data.cells import number
-from fedlab.core.data.delimited import read_csv
-from fedlab.core.data.names import folded, in_order
-from fedlab.core.data.table import Table, find_names
+from fedlab.data.names import folded, in_order
+from fedlab.data.readers.cells import number
+from fedlab.data.table import find_names
 
 RATES = ("speed", "download", "upload")
 _ENDS = ("online_from", "online_until")

@@ -5,7 +5,7 @@ from flwr.app import Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from fedlab.core.engine import Nodes
+from fedlab.protocol.engine import Nodes
 
 from .grid import EngineGrid
 

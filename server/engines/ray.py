@@ -8,10 +8,10 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedlab.base.codec import pack, unpack
-from fedlab.base.errors import RunError
-from fedlab.core import registry
-from fedlab.core.config import to_raw
-from fedlab.core.engine import LostState, Nodes
+from fedlab.core import RunError
+from fedlab.plugins import registry
+from fedlab.protocol.config import to_raw
+from fedlab.protocol.engine import LostState, Nodes
 
 from .grid import EngineGrid
 from .ray_cluster import connected, share_out

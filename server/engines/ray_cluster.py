@@ -15,8 +15,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from fedlab.base.errors import InputError
-from fedlab.core.workload import Experiment
+from fedlab.core import Experiment, InputError
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",

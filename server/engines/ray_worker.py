@@ -9,9 +9,10 @@ from typing import Any
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedlab.base.codec import Tree, pack, size_in_bytes, unpack
-from fedlab.core import registry
-from fedlab.core.engine import LostState, Store
+from fedlab.base.codec import pack, size_in_bytes, unpack
+from fedlab.core import Tree
+from fedlab.plugins import registry
+from fedlab.protocol.engine import LostState, Store
 
 from .shipping import Parcel
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from flwr.app import Message
 
-from fedlab.base.codec import Tree, leaves
-from fedlab.core import wire
-from fedlab.core.config import to_raw
-from fedlab.core.workload import Experiment
+from fedlab.base.codec import leaves
+from fedlab.core import Experiment, Tree
+from fedlab.protocol import wire
+from fedlab.protocol.config import to_raw
 
 MAX_PARCEL_BYTES = 1 << 30
 """Past this, data must be at the same path on every machine of the cluster."""

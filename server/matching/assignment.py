@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedlab.base.compiled import compiled
-from fedlab.core.matching.search import Candidates
+from fedlab.workloads.matching.search import Candidates
 
 CANDIDATES = 10
 

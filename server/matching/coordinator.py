@@ -8,14 +8,11 @@ import torch
 from torch import Tensor
 
 from fedlab.base import randomness
-from fedlab.base.codec import Tree
 from fedlab.base.compiled import blas_threads
-from fedlab.base.errors import InputError, RunError
-from fedlab.core.matching.experiment import FEATURE_ROUNDS, MatchingExperiment
-from fedlab.core.matching.outcome import Outcome, listed_candidates
-from fedlab.core.matching.search import compile_search
-from fedlab.core.updates import Metrics
-from fedlab.core.workload import Call, Federation, ServerHalf
+from fedlab.core import Call, Federation, InputError, Metrics, RunError, ServerHalf, Tree
+from fedlab.workloads.matching.experiment import FEATURE_ROUNDS, MatchingExperiment
+from fedlab.workloads.matching.outcome import Outcome, listed_candidates
+from fedlab.workloads.matching.search import compile_search
 
 from .assignment import CANDIDATES, compile_assignment, join
 from .metric import metric_loss

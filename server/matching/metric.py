@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from fedlab.core.matching.search import Candidates
-from fedlab.core.matching.trust_region import Loss
+from fedlab.core.trust_region import Loss
+from fedlab.workloads.matching.search import Candidates
 
 MIN_MARGIN = 1e-3
 

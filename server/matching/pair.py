@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.special import expit
 
-from fedlab.base.codec import Tree
-from fedlab.core.matching.search import Candidates, Score, search
+from fedlab.core import Tree
+from fedlab.workloads.matching.search import Candidates, Score, search
 
 from .assignment import Matches, assign
 from .metric import pseudo_pairs, scatter, whitener

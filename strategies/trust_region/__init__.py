@@ -1,1 +1,7 @@
 """Trust regions, which fit the metric of graph matching."""
+
+NAMES = {
+    "trust_region": {
+        "separate": ".separate:Separate",
+    },
+}

@@ -2,13 +2,14 @@
 Extraction and Separate Trust Region" (UFGM)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from pydantic import Field
 
-from fedlab.base.codec import Tree
-from fedlab.core.matching.trust_region import Loss, TrustRegion
+from fedlab.core import Tree, TrustRegion
+
+Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
 class Separate(TrustRegion):

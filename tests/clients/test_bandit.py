@@ -11,8 +11,8 @@ from sklearn.datasets import load_digits
 import fedlab
 from fedlab.clients.bandit.worlds import LabelledData
 from fedlab.core import Environment
-from fedlab.core.bandit import exploration
-from fedlab.core.bandit.settings import Bandit
+from fedlab.workloads.bandit import exploration
+from fedlab.workloads.bandit.settings import Bandit
 
 LINEAR = {"workload": "bandit", "environment": {"name": "linear"}, "bandit": {"horizon": 1000}}
 SCORES = arrays(float, (3, 6), elements=st.sampled_from([0.0, 1.0]) | st.floats(-1e6, 1e6))

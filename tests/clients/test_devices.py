@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import fedlab
 from fedlab.clients.training import learner
-from fedlab.core import registry
+from fedlab.plugins import registry
 
 aten = torch.ops.aten
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -7,7 +7,7 @@ from sites import NAMES
 
 import fedlab
 from fedlab import InputError
-from fedlab.core.bandit.vw import parse_features
+from fedlab.workloads.bandit.vw import parse_features
 
 ARMS = ["1", "2", "3"]
 QUICK = "logs", "rounds=3", "data.standardize=false"

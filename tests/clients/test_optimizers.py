@@ -51,7 +51,7 @@ def test_a_schedule_resumes(run):
     ("changes", "message"),
     [
         (["train.schedule=CosineAnnealingLR"], "T_max"),
-        (["train.schedule=StepRL"], "Did you mean 'steplr'"),
+        (["train.schedule=StepRL"], "Did you mean 'StepLR'"),
         (["train.schedule=ReduceLROnPlateau"], "does not work"),
         (["train.optimizer=adam", "train.momentum=0.9"], "momentum"),
         (["train.optimizer=adam", "train.options.beta=0.9"], "beta"),

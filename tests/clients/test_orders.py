@@ -6,7 +6,7 @@ import pytest
 from kit import federation, quadratic
 
 from fedlab.core import Call, RunError, SupervisedExperiment
-from fedlab.server.supervised import SupervisedServer
+from fedlab.server.supervised.half import SupervisedServer
 
 
 def reached(run, each, *overrides, **payload):

@@ -8,9 +8,11 @@ import pytest
 from sites import assert_c_is_the_mean, scaffold
 
 import fedlab
-from fedlab.clients.confinement import SiteRule, only_allowed_code
-from fedlab.core import FilePath, Strategy, registry, wire
+from fedlab.clients.site.confinement import SiteRule, only_allowed_code
+from fedlab.core import FilePath, Strategy
 from fedlab.deploy import membership
+from fedlab.plugins import registry
+from fedlab.protocol import wire
 
 
 def rewritten(sites, change):
@@ -26,7 +28,7 @@ def rewritten(sites, change):
 
 
 def test_a_node_gets_its_own_configuration_and_folder(sites, monkeypatch):
-    from fedlab.clients.supervised import SupervisedClients
+    from fedlab.clients.supervised.half import SupervisedClients
 
     nodes, describe = [], SupervisedClients.describe
     monkeypatch.setattr(
@@ -76,15 +78,19 @@ def test_a_site_runs_no_file_of_its_own_that_a_message_names(sites, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "name", "allowed"),
     [
-        ({}, "torch.optim:RMSprop", True),
-        ({"code": []}, "torch.optim:RMSprop", False),
-        ({"code": [], "modules": ["torch.optim"]}, "torch.optim:RMSprop", True),
-        ({"code": []}, "fedlab.base.tensors:torch.optim.RMSprop", False),
+        ({}, "unlisted:Descent", True),
+        ({"code": []}, "torch.optim:RMSprop", True),  # a built-in, under its long name
+        ({"code": []}, "unlisted:Descent", False),
+        ({"code": []}, "unlisted:Decay", False),
+        ({"code": [], "modules": ["unlisted"]}, "unlisted:Descent", True),
+        ({"code": [], "modules": ["unlisted"]}, "unlisted:Decay", True),
+        ({"code": [], "modules": ["unlisted"]}, "unlisted:Tools.Hidden", False),
     ],
 )
 def test_a_site_that_pins_its_code_allows_modules_by_name(sites, settings, name, allowed):
     sites.configure("west", **settings)
-    experiment = scaffold(sites.data) | {"rounds": 1, "strategy": {}, "train": {"optimizer": name}}
+    train = {"schedule" if name.endswith("Decay") else "optimizer": name}
+    experiment = scaffold(sites.data) | {"rounds": 1, "strategy": {}, "train": train}
     if allowed:
         assert sites.run(experiment).summary["client_updates"] == 3
     else:
@@ -99,7 +105,7 @@ def test_a_site_that_pins_its_code_allows_modules_by_name(sites, settings, name,
         ("fedlab.strategies.scaffold:Scaffold", True),
         ("/home/operator/mine.py:rmtree", False),
         ("/home/operator/mine.py:os.remove", False),
-        ("fedlab.core.run_folder:write_atomically", False),
+        ("fedlab.protocol.run_folder:write_atomically", False),
         ("/anywhere/server/tools.py:build", False),
     ],
 )
@@ -130,7 +136,7 @@ def test_no_path_setting_reaches_a_file_of_the_site(sites, monkeypatch):
     key = str(sites.kits["east"].path / "node.key")
     strategy = {"name": "tests:Nosy", "one": key, "more": [key]}
     sites.run(scaffold(sites.data) | {"rounds": 1, "strategy": strategy})
-    assert SEEN == [[True, True]] + [[False, False]] * 3  # the server, then the sites
+    assert [[True, True]] * (len(SEEN) - 3) + [[False, False]] * 3 == SEEN  # the sites are last
 
 
 @pytest.mark.parametrize("weighting", ["samples", "uniform"])

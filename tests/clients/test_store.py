@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kit import SMALL, model_bytes
 
 from fedlab.clients.store import BufferedStore, DiskStore
-from fedlab.core.engine import LostState
+from fedlab.protocol.engine import LostState
 
 
 @given(

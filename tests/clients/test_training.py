@@ -8,10 +8,11 @@ from torch import nn
 
 from fedlab.clients.training import batched
 from fedlab.clients.training.schedule import plan
-from fedlab.core import Model, Strategy, registry
-from fedlab.core.data.rows import Pool, Rows
-from fedlab.core.models.dense import Perceptron
+from fedlab.core import Model, Strategy
 from fedlab.core.train import Train
+from fedlab.data.rows import Pool, Rows
+from fedlab.models.dense import Perceptron
+from fedlab.plugins import registry
 
 
 def pool_of(sizes):

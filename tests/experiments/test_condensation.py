@@ -8,10 +8,10 @@ from sklearn.datasets import load_digits
 
 import fedlab
 from fedlab.core import InputError, Schema, seeded_torch
-from fedlab.core.config import load_experiment
 from fedlab.experiments.condensation import ConvNet
 from fedlab.experiments.condensation.learner import jittered
 from fedlab.experiments.condensation.matching import distance, mismatch
+from fedlab.protocol.config import load_experiment
 
 TINY = {"model.width": 4, "condense.networks": 2, "condense.real_batch": 8}
 TINY |= {"learner.networks": 2, "learner.epochs": 3}

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from rounds import assert_resumes, batches
 
 from fedlab.core import Client, InputError, Node, generator, seeded_torch
-from fedlab.core.config import load_experiment
-from fedlab.core.data.rows import Pool, Rows
+from fedlab.data.rows import Pool, Rows
 from fedlab.experiments.dag_marl import TeamModel
 from fedlab.experiments.dag_marl.dag import Dag
 from fedlab.experiments.dag_marl.play import play
 from fedlab.experiments.dag_marl.ppo import Ppo, PpoLoss
 from fedlab.experiments.dag_marl.world import DagEnvironment, World
+from fedlab.protocol.config import load_experiment
 
 pettingzoo, spaces = pytest.importorskip("pettingzoo"), pytest.importorskip("gymnasium.spaces")
 

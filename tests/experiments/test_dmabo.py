@@ -12,10 +12,10 @@ from sklearn.gaussian_process.kernels import RBF
 
 import fedlab
 from fedlab.core import InputError, RunError
-from fedlab.core.config import load_experiment
 from fedlab.experiments.dmabo import Problem
 from fedlab.experiments.dmabo.posterior import posterior
 from fedlab.experiments.dmabo.regret import optima
+from fedlab.protocol.config import load_experiment
 
 SAMPLED = "problem.name=sampled"
 GRID = np.linspace(-1, 1, 101)[:, None]

@@ -10,9 +10,10 @@ from sklearn.datasets import load_digits
 
 import fedlab
 from fedlab import InputError, RunError
-from fedlab.core import checkpoint, generator
+from fedlab.core import generator
 from fedlab.experiments.fedpop.evolution import Breeder, recent_loss, successions
 from fedlab.experiments.fedpop.space import Space
+from fedlab.protocol import checkpoint
 
 SMALL = "fedpop", "rounds=6", "clients.per_round=3", "model.hidden=[8]", "space.epochs=[1,2]"
 
@@ -151,9 +152,9 @@ def test_real_sites_tune_as_the_simulation_does(run, sites):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("strategy.name=scaffold", "share each client's state"),
-        ("strategy.name=fedrep", "personal models"),
-        ("compression.name=top-k", r"\[compression\] cannot be tuned"),
+        ("strategy.name=scaffold", "each client keeps variables"),
+        ("strategy.name=fedrep", "ranks global models"),
+        ("privacy.epsilon=1.0", "losses steer the tuning"),
         ("data.validation_fraction=0", "needs validation rows"),
         ("space.lr=[1,0.1]", r"write \[least, greatest\]"),
         ("space.dropout=[0,0.5]", "no dropout layer"),

@@ -16,9 +16,9 @@ from papers import (
 
 import fedlab
 from fedlab.core import InputError, seeded_torch
-from fedlab.core.config import load_experiment
 from fedlab.experiments.gin import GIN, Graphs
-from fedlab.experiments.gin.data import Graph, collate
+from fedlab.experiments.gin.data import LabelledGraph, collate
+from fedlab.protocol.config import load_experiment
 
 SMALL = {"data.graphs": 40, "model.layers": 3, "model.width": 8, "train.batch_size": 8}
 FILES = {
@@ -36,7 +36,7 @@ def network(features=1, **settings):
 
 def embeddings(module, *graphs):
     featureless = [
-        Graph(torch.ones(len(graph), 1), torch.tensor([*graph.to_directed().edges]).T)
+        LabelledGraph(torch.ones(len(graph), 1), torch.tensor([*graph.to_directed().edges]).T)
         for graph in graphs
     ]
     return torch.cat(module.embed(collate(featureless, 1)), 1)
@@ -52,7 +52,7 @@ def write_set(folder, **changes):
 def test_permuting_nodes_changes_no_output():
     graph = Graphs(graphs=2).examples(SIMULATED, 0).items[0]
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(graph.nodes)))
-    permuted = Graph(graph.nodes[order], order.argsort()[graph.edges])
+    permuted = LabelledGraph(graph.nodes[order], order.argsort()[graph.edges])
     first, second = network(4)(collate([graph, permuted], 4))
     torch.testing.assert_close(first, second, rtol=0, atol=1e-5)
 

@@ -13,12 +13,12 @@ from sites import Sites, scaffold
 import fedlab
 from fedlab import InputError
 from fedlab.core import Tensors, agree_on_schema, seeded_torch
-from fedlab.core.config import load_experiment
-from fedlab.core.models.resnet import ResNet
 from fedlab.experiments.inco import ResidualMLP, Transformer
-from fedlab.experiments.inco.rules import Rule, anchors
+from fedlab.experiments.inco.rules import Adjustment, anchors
 from fedlab.experiments.inco.similarity import mean_alignment, unit_gram
 from fedlab.experiments.inco.split import Split
+from fedlab.models.resnet import ResNet
+from fedlab.protocol.config import load_experiment
 from fedlab.testing import MockClient, simulate_workload
 
 STRATEGIES = ["fedavg", "fedprox", "fednova", "scaffold", "moon", "feddyn"]
@@ -42,10 +42,10 @@ def test_the_projection_solves_the_quadratic_program(g, g0):
     target, anchor = g.flatten().numpy(), g0.flatten().numpy()
     agrees = {"type": "ineq", "fun": lambda v: v @ anchor}
     best = minimize(lambda v: ((v - target) ** 2).sum(), 0 * target, constraints=agrees, tol=1e-12)
-    found = Rule(rule="projected", mode="conflict-only").combine(g, g0)
+    found = Adjustment(rule="projected", mode="conflict-only").combine(g, g0)
     np.testing.assert_allclose(found.flatten(), best.x, atol=1e-5)
     for rule in ("projected", "full"):
-        assert abs((Rule(rule=rule).combine(g, g0) * g0).sum()) < 1e-12
+        assert abs((Adjustment(rule=rule).combine(g, g0) * g0).sum()) < 1e-12
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_the_projection_solves_the_quadratic_program(g, g0):
     ],
 )
 def test_each_rule_by_hand(rule, mode, expected):
-    combine, g = Rule(rule=rule, mode=mode).combine, torch.tensor([3.0, 4.0])
+    combine, g = Adjustment(rule=rule, mode=mode).combine, torch.tensor([3.0, 4.0])
     assert combine(g, torch.tensor([1.0, 0.0])).tolist() == pytest.approx(expected)
     assert combine(g, 0 * g).equal(g) and not combine(0 * g, g).any()
 
@@ -140,7 +140,7 @@ def test_a_round_equals_a_plain_loop_with_masks(run, strategy):
     delta = total / weight
     for stage, block, layer in itertools.product((1, 2), (1, 2), ("up", "down")):
         name = f"layer{stage}.{block}.{layer}.weight"
-        delta[name] = Rule().combine(delta[name], delta[f"layer{stage}.0.{layer}.weight"])
+        delta[name] = Adjustment().combine(delta[name], delta[f"layer{stage}.0.{layer}.weight"])
     found = run(
         "inco", *settings, {"strategy.name": strategy}, "inco.rule=full", "inco.mode=always"
     )
@@ -249,9 +249,9 @@ def test_any_model_splits_on_real_sites_as_in_simulation(run, tmp_path):
         ({"split.sizes": [1, {"blocks": [1, 0]}, {"blocks": [0, 2]}]}, "a part of the next"),
         ({"split.sizes": [1, {"depth": 1}]}, "depth does not fit"),
         ({"model.name": "lstm"}, "a share needs a model with the list 'blocks'"),
-        ({"strategy.name": "local"}, "cannot train parts"),
-        ({"compression.name": "top-k"}, r"\[compression\] does not reach"),
-        ({"penalty.strength": 1.0}, r"\[penalty\] needs"),
+        ({"strategy.name": "local"}, "under local each client keeps weights"),
+        ({"secure_aggregation.neighbours": 2}, "masks cancel only among uploads of one shape"),
+        ({"penalty.strength": 1.0}, "penalty.scope=local"),
     ],
 )
 def test_what_cannot_be_split_is_refused(run, change, message):

@@ -20,11 +20,11 @@ from torch.distributions import Normal, kl_divergence
 
 import fedlab
 from fedlab.core import InputError
-from fedlab.core.config import load_experiment
 from fedlab.experiments.proteinssa import Distillation
 from fedlab.experiments.proteinssa.files import read_chain, read_entries
 from fedlab.experiments.proteinssa.geometry import edges, halved
 from fedlab.experiments.proteinssa.model import Outputs, divergence
+from fedlab.protocol.config import load_experiment
 
 TINY = {"data.proteins": 20, "model.width": 4, "model.layers": 1, "model.window": 4}
 TINY |= {"teacher.rounds": 2, "rounds": 2, "train.batch_size": 8}

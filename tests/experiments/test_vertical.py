@@ -15,7 +15,7 @@ import fedlab
 from fedlab import InputError
 from fedlab.base.codec import leaves
 from fedlab.core import generator, seeded_torch
-from fedlab.core.data import splits
+from fedlab.data import splits
 from fedlab.experiments.vertical.correlation import Search, icor, pcor, spearman
 from fedlab.experiments.vertical.importance import (
     column_importance,

@@ -11,7 +11,8 @@ from processes import call
 from typer.testing import CliRunner
 
 from fedlab.cli import app
-from fedlab.core import Task, registry
+from fedlab.core import Task
+from fedlab.plugins import registry
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_validation_counts_as_neither_updates_nor_bytes(run):
     [
         ("data.validation_fraction=0", "needs validation rows"),
         ("early_stopping.metric=auc", "Did you mean 'aur?p?[or]c'"),
-        ("strategy.name=local", "each client has its own"),
+        ("strategy.name=local", "each client keeps weights of its own"),
     ],
 )
 def test_what_cannot_work_is_refused(run, override, message):

@@ -13,7 +13,7 @@ from processes import call
 
 import fedlab
 from fedlab.clients.store import DiskStore
-from fedlab.core import checkpoint
+from fedlab.protocol import checkpoint
 
 SCAFFOLD = SMALL | {"strategy": {"name": "scaffold"}, "checkpoint_seconds": 0, "rounds": 6}
 

@@ -8,7 +8,8 @@ import torch
 from kit import SMALL, AwkwardModel, federation, model_bytes, quadratic, weight
 
 import fedlab
-from fedlab.core import Call, ClientHalf, Experiment, ServerHalf, Strategy, Task, Update, step, wire
+from fedlab.core import Call, ClientHalf, Experiment, ServerHalf, Strategy, Task, Update, step
+from fedlab.protocol import wire
 from fedlab.server.engines.local import LocalGrid
 
 FAULTS = {

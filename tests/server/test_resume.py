@@ -7,8 +7,8 @@ from kit import FEDLAB, SMALL, model_bytes
 from processes import wait_until
 
 import fedlab
-from fedlab.core import checkpoint
-from fedlab.core.run_folder import RunFolder
+from fedlab.protocol import checkpoint
+from fedlab.protocol.run_folder import RunFolder
 
 SCAFFOLD = SMALL | {"strategy": {"name": "scaffold"}, "checkpoint_seconds": 0}
 

@@ -8,8 +8,8 @@ from kit import assert_same_models, model_bytes
 from sites import NAMES, assert_c_is_the_mean, scaffold
 
 import fedlab
-from fedlab.core import checkpoint, wire
 from fedlab.deploy import membership
+from fedlab.protocol import checkpoint, wire
 
 
 def late(sites, name, request):

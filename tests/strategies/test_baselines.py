@@ -11,7 +11,7 @@ from torch import nn
 
 from fedlab.base.randomness import seeded_torch
 from fedlab.core import Column, InputError, Model, Table, TableSource
-from fedlab.core.config import load_experiment
+from fedlab.protocol.config import load_experiment
 
 TWO_BOWLS = federation([quadratic(1, 0)], [quadratic(4, 1)])
 OPTIMUM = 4 / 5

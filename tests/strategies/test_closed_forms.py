@@ -18,8 +18,9 @@ from torch import nn
 from fedlab.base.codec import leaves
 from fedlab.base.randomness import seeded_torch
 from fedlab.clients.training.schedule import plan
-from fedlab.core import Groups, Model, Task, Tensors, registry
-from fedlab.core.config import load_experiment
+from fedlab.core import Groups, Model, Task, Tensors
+from fedlab.plugins import registry
+from fedlab.protocol.config import load_experiment
 
 DRIFTING = federation([quadratic(1, 0)], [quadratic(4, 1)]) | {
     "rounds": 60,

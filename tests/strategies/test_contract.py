@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fedlab.core import InputError, Strategy, registry
+from fedlab.core import InputError, Strategy
+from fedlab.plugins import registry
 from fedlab.testing import check_strategy
 from fedlab.testing.contract import CHECKS
 
@@ -13,7 +14,10 @@ def test_it_keeps_the_contract(name):
     check_strategy(name)
 
 
-NOT_FOR_LINEAR_BANDITS = {"moon": "no trained layer before", "fedavg-ft": "here none has one"}
+NOT_FOR_LINEAR_BANDITS = {
+    "moon": "no trained layer before",
+    "fedavg-ft": "no table of labelled rows",
+}
 
 
 @pytest.mark.parametrize("name", registry.names("strategy"))

@@ -12,8 +12,9 @@ from pydantic import BaseModel
 
 import fedlab
 from fedlab.cli import app
-from fedlab.core import Plugin, Settings, registry
+from fedlab.core import Plugin, Settings
 from fedlab.deploy.kits import ServerSettings, SiteSettings
+from fedlab.plugins import registry
 
 ROOT = Path(fedlab.__file__).parents[1]
 NAMED_IN_THE_MANUAL = ["fedlab.core.matching.trust_region:TrustRegion"]

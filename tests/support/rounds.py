@@ -7,7 +7,7 @@ from kit import model_bytes
 import fedlab
 from fedlab.clients.training.schedule import plan
 from fedlab.core import Node, Schema, seeded_torch
-from fedlab.core.config import load_experiment
+from fedlab.protocol.config import load_experiment
 
 torch.set_num_threads(1)  # as in a run; on busy cores, tiny tensors crawl with more
 

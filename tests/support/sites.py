@@ -13,9 +13,9 @@ from kit import last_checkpoint, variables
 import fedlab
 from fedlab.clients.app import Hosts, client_app
 from fedlab.clients.store import DiskStore
-from fedlab.core import wire
 from fedlab.deploy import membership
 from fedlab.deploy.kits import Address, ServerKit, SiteKit
+from fedlab.protocol import wire
 from fedlab.runner import new_job, resumed_job
 from fedlab.server.app import server_app
 

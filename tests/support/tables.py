@@ -2,10 +2,10 @@
 
 from fedlab.base.codec import pack, unpack
 from fedlab.core import Node
-from fedlab.core.config import load_experiment
-from fedlab.core.data.census import agree_on_schema
-from fedlab.core.data.rows import dense
-from fedlab.core.data.schema import Schema
+from fedlab.data.census import agree_on_schema
+from fedlab.data.rows import dense
+from fedlab.data.schema import Schema
+from fedlab.protocol.config import load_experiment
 
 
 def agree(censuses):

@@ -1,1 +1,1 @@
-"""Graph matching: its settings, and what the parties, the server and the referee share."""
+"""Keeps a path that programs written against release 1 import."""

@@ -10,7 +10,7 @@ from fedlab.clients.matching.formats import read_graph
 from fedlab.clients.matching.graph import Graph, symmetric
 from fedlab.clients.matching.orbits import exact_orbits
 from fedlab.clients.matching.sampler import sampled_orbits
-from fedlab.core.matching.experiment import Matching
+from fedlab.workloads.matching.experiment import Matching
 
 # Up to 4 nodes, the degrees within a graphlet identify it and each node's orbit.
 ORBIT_BY_DEGREE = {

@@ -10,9 +10,9 @@ from graphs import is_true, read_table, write_graphs
 
 from fedlab import InputError
 from fedlab.base.codec import pack, unpack
-from fedlab.clients.keys import Channel, Credentials
+from fedlab.clients.site.keys import Channel, Credentials
 from fedlab.core import Client, Node, Reply
-from fedlab.core.config import load_experiment
+from fedlab.protocol.config import load_experiment
 
 NAMES = "alpha", "bravo"
 

@@ -5,8 +5,9 @@ from kit import SMALL, model_bytes
 
 from fedlab import InputError
 from fedlab.apps import split_overrides
-from fedlab.core import FilePath, TableSource, registry
-from fedlab.core.config import builtin_experiments, load_experiment, to_toml
+from fedlab.core import FilePath, TableSource
+from fedlab.plugins import registry
+from fedlab.protocol.config import builtin_experiments, load_experiment, to_toml
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from papers import SIMULATED, rows_of
 from torch import nn
 
 from fedlab.core import Model, Partitioner
-from fedlab.core.data.examples import Examples, ExampleSource
+from fedlab.data.examples import Examples, ExampleSource
 
 
 class Bags(ExampleSource):

@@ -11,13 +11,13 @@ from sklearn import metrics as reference
 from sklearn.utils.class_weight import compute_class_weight
 
 from fedlab.base.codec import leaves
-from fedlab.clients.supervised import SupervisedClients
+from fedlab.clients.supervised.half import SupervisedClients
 from fedlab.core import InputError, Node, Task, Tensors
-from fedlab.core.config import load_experiment
 from fedlab.core.counts import merge_bins
-from fedlab.core.data.schema import Schema
 from fedlab.core.tasks import Classification, Multilabel, Regression
-from fedlab.predictor import Trained
+from fedlab.data.schema import Schema
+from fedlab.protocol.config import load_experiment
+from fedlab.results.predictor import Trained
 
 BINNED = 1e-3  # what the histograms may cost
 

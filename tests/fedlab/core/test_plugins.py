@@ -16,8 +16,9 @@ from typer.testing import CliRunner
 import fedlab
 from fedlab import InputError
 from fedlab.cli import app
-from fedlab.core import Strategy, registry
-from fedlab.core.config import in_bundle, load_experiment, to_raw
+from fedlab.core import Strategy
+from fedlab.plugins import registry
+from fedlab.protocol.config import in_bundle, load_experiment, to_raw
 from fedlab.testing import Scripted, simulate, simulate_workload
 
 HALVED = '''
@@ -148,7 +149,8 @@ def test_sources_load_in_a_process_that_lacks_the_folder(project, tmp_path):
     shutil.rmtree(project)
     script = """if True:
         import json, sys
-        from fedlab.core import config, registry
+        from fedlab.plugins import registry
+        from fedlab.protocol import config
         sources, settings = json.load(sys.stdin)
         registry.adopt(sources)
         print([config.validate(raw).strategy.part for raw in settings])

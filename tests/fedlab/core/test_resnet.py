@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fedlab.core.models.resnet import ResNet
+from fedlab.models.resnet import ResNet
 
 
 @pytest.mark.parametrize(

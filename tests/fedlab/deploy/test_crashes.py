@@ -7,7 +7,7 @@ from machines import PATIENCE_S
 from sites import NAMES, assert_c_is_the_mean, scaffold
 
 import fedlab
-from fedlab.core.run_folder import RunFolder
+from fedlab.protocol.run_folder import RunFolder
 
 pytestmark = pytest.mark.long
 

@@ -16,10 +16,10 @@ from kit import ROOT
 from processes import wait_until
 from sites import Sites
 
-from fedlab.core import wire
-from fedlab.core.config import load_experiment
 from fedlab.deploy import bundle, flower, submission, supernode, supervisor, templates, worker
 from fedlab.deploy.fitting import fit_to_sites
+from fedlab.protocol import wire
+from fedlab.protocol.config import load_experiment
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pathspec")
 
@@ -107,7 +107,7 @@ def test_a_node_polls_quickly_only_for_a_while_after_a_message():
 
 
 def test_private_parts_of_flower_stay_in_their_modules():
-    keepers = "fedlab/deploy/flower.py", "server/flower_strategy.py"  # one for each layer
+    keepers = "fedlab/deploy/flower.py", "server/training/flower_strategy.py"  # one for each layer
     public = re.compile(r"flwr(\.(app|clientapp|serverapp|serverapp\.strategy))?$")
     for name, content in bundle.own_files().items():
         modules = re.findall(r"^\s*(?:from|import) (flwr\b[\w.]*)", content.decode(), re.MULTILINE)

@@ -14,7 +14,7 @@ from processes import call, quiet_environment, started_with, wait_until
 
 import fedlab
 from fedlab.core import Strategy
-from fedlab.core.config import load_experiment
+from fedlab.protocol.config import load_experiment
 from fedlab.server.engines.ray_cluster import share_out
 
 PLUGIN = '''

@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 import fedlab
 from fedlab.base.codec import leaves, pack
 from fedlab.cli import app
-from fedlab.clients.keys import derive
 from fedlab.clients.matching.features import propagate
 from fedlab.clients.matching.graph import symmetric
 from fedlab.clients.matching.orbits import exact_orbits
+from fedlab.clients.site.keys import derive
 from fedlab.server.matching.pair import Pair
 
 

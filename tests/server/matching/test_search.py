@@ -10,9 +10,9 @@ from fedlab.base.compiled import compiled
 from fedlab.clients.matching.audit import edge_chance, edge_recovery
 from fedlab.clients.matching.graph import symmetric
 from fedlab.clients.matching.scoring import UNKNOWN, ranks
-from fedlab.core.matching import search as searching
-from fedlab.core.matching.search import Score, search, unit
 from fedlab.server.matching.assignment import assign, join
+from fedlab.workloads.matching import search as searching
+from fedlab.workloads.matching.search import Score, search, unit
 
 
 @pytest.fixture

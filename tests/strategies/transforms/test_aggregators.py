@@ -12,7 +12,7 @@ from sklearn.cluster import HDBSCAN
 
 import fedlab
 from fedlab.core import InputError
-from fedlab.strategies.transforms.aggregators.flame import majority_cluster
+from fedlab.strategies.aggregators.flame import majority_cluster
 from fedlab.testing import Quadratic, simulate
 
 RNG = np.random.default_rng(0)
@@ -134,7 +134,10 @@ def test_a_resumed_run_has_the_same_server_rows_and_policy(run, name):
         (["aggregator.name=median", "strategy.name=scaffold"], "needs the exact mean"),
         (["aggregator.name=fltrust", "aggregator.data.path=absent.csv"], "aggregator.data: "),
         (["aggregator.name=fedsku", "aggregator.detector.name=median"], "flags nobody"),
-        (["aggregator.name=fltrust", "privacy.name=local", "privacy.epsilon=5.0"], "would borrow"),
+        (
+            ["aggregator.name=fltrust", "privacy.name=local", "privacy.epsilon=5.0"],
+            "borrows clients' rows",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused(run, changes, message):

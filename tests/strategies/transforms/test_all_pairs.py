@@ -7,8 +7,9 @@ import torch
 from kit import SMALL, assert_same_models, client_states, last_checkpoint, variables
 
 import fedlab
-from fedlab.core import InputError, registry
+from fedlab.core import InputError
 from fedlab.core.transform import ORDER
+from fedlab.plugins import registry
 
 TRANSFORMS = [(kind, name) for kind in ORDER for name in registry.names(kind)]
 STRATEGIES = [*registry.names("strategy"), "flwr.serverapp.strategy:FedAvg"]

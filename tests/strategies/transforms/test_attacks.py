@@ -5,11 +5,11 @@ import pytest
 import torch
 from kit import SMALL, federation, quadratic, weight
 
-from fedlab.core import InputError, Schema
-from fedlab.core.config import load_experiment
-from fedlab.core.data.rows import Pool, Rows
-from fedlab.core.models.model import Network
-from fedlab.core.transform import Scene, Uploads
+from fedlab.core import InputError, Scene, Schema
+from fedlab.core.model import Network
+from fedlab.core.transform import Uploads
+from fedlab.data.rows import Pool, Rows
+from fedlab.protocol.config import load_experiment
 
 # One step of rate 1 takes each client from 0 to its centre. Client 0 is faulty.
 CENTRES = federation(*([quadratic(1, c)] * n for c, n in [(1, 1), (2, 2), (4, 3), (9, 4)])) | {

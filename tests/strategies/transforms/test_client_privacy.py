@@ -9,7 +9,7 @@ from kit import SMALL, client_states, federation, last_checkpoint, model_bytes, 
 from opacus.accountants import RDPAccountant
 
 import fedlab
-from fedlab.base.noise import Secret, clipped
+from fedlab.base.noise import Secret
 from fedlab.core import InputError, Tensors, accounting
 from fedlab.testing.problems import Awkward
 
@@ -130,7 +130,7 @@ def test_scaffolds_c_stays_the_mean_of_what_clients_hold(run, privacy):
 def test_an_update_that_is_not_finite_becomes_zero():
     rows = Tensors(a=torch.tensor([[3.0, 4], [torch.nan, 1], [torch.inf, 1], [0, 0], [0.3, 0]]))
     expected = torch.tensor([[0.6, 0.8], [0, 0], [0, 0], [0, 0], [0.3, 0]])
-    torch.testing.assert_close(clipped(rows, 1.0)[0]["a"], expected)
+    torch.testing.assert_close(rows.clipped(1.0)[0]["a"], expected)
 
 
 def test_the_clipping_norm_follows_the_quantile(run):

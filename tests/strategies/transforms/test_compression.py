@@ -10,10 +10,10 @@ from torch import nn
 
 from fedlab.base.codec import size_in_bytes
 from fedlab.core import InputError, Model, Task, Tensors
-from fedlab.core.config import load_experiment
 from fedlab.core.transform import Compression, Uploads
-from fedlab.strategies.transforms.compression.induced import probabilities
-from fedlab.strategies.transforms.compression.top_k import largest
+from fedlab.protocol.config import load_experiment
+from fedlab.strategies.compressors.induced import probabilities
+from fedlab.strategies.compressors.top_k import largest
 from fedlab.testing import simulate_workload
 
 X = torch.randn(40, generator=torch.Generator().manual_seed(0)) ** 3

@@ -5,7 +5,7 @@ import torch
 from kit import SMALL, assert_same_models
 
 from fedlab.core import seeded_torch
-from fedlab.strategies.transforms.aggregators.triggers import Recovery
+from fedlab.strategies.aggregators.triggers import Recovery
 
 
 @pytest.mark.parametrize("detector", [{"name": "oracle"}, {"name": "multi-krum", "faulty": 0}])

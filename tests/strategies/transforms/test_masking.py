@@ -7,7 +7,7 @@ from kit import SMALL, assert_same_models, federation, quadratic, weight
 
 from fedlab.clients.training.masking import Masker
 from fedlab.core import InputError, RunError
-from fedlab.server.masking import neighbourhoods
+from fedlab.server.training.masking import neighbourhoods
 
 MASKED = {"secure_aggregation.name": "bonawitz"}
 

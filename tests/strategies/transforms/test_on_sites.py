@@ -7,7 +7,8 @@ from kit import assert_same_models, model_bytes
 from sites import assert_c_is_the_mean, scaffold
 
 import fedlab
-from fedlab.core import InputError, RunError, accounting, wire
+from fedlab.core import InputError, RunError, accounting
+from fedlab.protocol import wire
 
 LOCAL = {"privacy": {"name": "local", "epsilon": 8.0}}
 MASKED = {"secure_aggregation.name": "bonawitz"}

@@ -11,19 +11,18 @@ import torch.nn.functional as F
 from kit import SMALL, assert_same_models, federation, last_checkpoint, model_bytes, quadratic
 
 import fedlab
-from fedlab.core import InputError, Schema, Tensors
-from fedlab.core.config import load_experiment
-from fedlab.core.models.model import Network
-from fedlab.core.transform import Scene
-from fedlab.strategies.transforms.aggregators.stackelberg import meta, reward
-from fedlab.strategies.transforms.aggregators.stackelberg.actions import defend
-from fedlab.strategies.transforms.aggregators.stackelberg.attackers import Attack, Attacker
-from fedlab.strategies.transforms.aggregators.stackelberg.game import Game, Trigger
-from fedlab.strategies.transforms.aggregators.stackelberg.meta import constant
-from fedlab.strategies.transforms.aggregators.stackelberg.policy import Player
-from fedlab.strategies.transforms.aggregators.stackelberg.repair import repaired
-from fedlab.strategies.transforms.patches import patch
-from fedlab.strategies.transforms.vectors import as_vector
+from fedlab.core import InputError, Scene, Schema, Tensors
+from fedlab.core.model import Network
+from fedlab.protocol.config import load_experiment
+from fedlab.strategies.aggregators.stackelberg import meta, reward
+from fedlab.strategies.aggregators.stackelberg.actions import defend
+from fedlab.strategies.aggregators.stackelberg.attackers import Attack, Attacker
+from fedlab.strategies.aggregators.stackelberg.game import Game, Trigger
+from fedlab.strategies.aggregators.stackelberg.meta import constant
+from fedlab.strategies.aggregators.stackelberg.policy import Player
+from fedlab.strategies.aggregators.stackelberg.repair import repaired
+from fedlab.strategies.patches import patch
+from fedlab.strategies.vectors import as_vector
 
 CORNER = Trigger(patch((1, 4, 4), 2, "top-left"), 2)
 

@@ -13,11 +13,11 @@ from scipy.sparse import issparse
 from fedlab import InputError
 from fedlab.base.text import read_bytes
 from fedlab.core import Node
-from fedlab.core.data.arff import read_arff
-from fedlab.core.data.census import agree_on_schema, take_census
-from fedlab.core.data.files import File
-from fedlab.core.data.mulan import find_label_file, read_label_names
-from fedlab.core.data.partition import IID
+from fedlab.data.census import agree_on_schema, take_census
+from fedlab.data.files import File
+from fedlab.data.partition import IID
+from fedlab.data.readers.arff import read_arff
+from fedlab.data.readers.mulan import find_label_file, read_label_names
 
 HEADER = (
     "@relation r\n@attribute 'größe cm' numeric\n"

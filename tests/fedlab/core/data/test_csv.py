@@ -15,8 +15,8 @@ from tables import opened, rows_of, write
 
 from fedlab import InputError
 from fedlab.core import Node
-from fedlab.core.data import delimited
-from fedlab.core.data.delimited import read_csv
+from fedlab.data.readers import delimited
+from fedlab.data.readers.delimited import read_csv
 
 CLEAN = 'größe,colour,y\n1.5,red,yes\n?,"dark, blue",no\n-2000.25,red,yes\n'
 SEMICOLONS = "größe;colour;y\n1,5;red;yes\n;dark, blue;no\n-2.000,25;red;yes\n"

@@ -18,10 +18,10 @@ from torch.utils.data import TensorDataset
 
 from fedlab import InputError
 from fedlab.base.randomness import streams
-from fedlab.core.data import arrays, images
-from fedlab.core.data.augment import crop_and_flip
-from fedlab.core.data.files import read_column, read_inputs
-from fedlab.core.data.libsvm import read_libsvm
+from fedlab.data.augment import crop_and_flip
+from fedlab.data.files import read_column, read_inputs
+from fedlab.data.readers import arrays, images
+from fedlab.data.readers.libsvm import read_libsvm
 
 ALL = {"test_fraction": 0.0, "standardize": False}
 PIXELS = np.random.default_rng(0).integers(0, [80, 160, 256], (12, 6, 5, 3)).astype(np.uint8)

@@ -9,9 +9,9 @@ from kit import shared
 from tables import opened
 
 from fedlab import InputError
-from fedlab.core.data import downloads
-from fedlab.core.data.downloads import fetch
-from fedlab.core.data.named import FashionMNIST
+from fedlab.datasets import downloads
+from fedlab.datasets.downloads import fetch
+from fedlab.datasets.named import FashionMNIST
 
 CONTENT = b"some rows\n" * 100
 SHA256 = hashlib.sha256(CONTENT).hexdigest()

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from fedlab import InputError
 from fedlab.cli.partition import commands, count_holdings
-from fedlab.core.data.partition import IID, Classes, Dirichlet, Quantity, follow
+from fedlab.data.partition import IID, Classes, Dirichlet, Quantity, follow
 
 LABELS = np.arange(60_000) % 10
 

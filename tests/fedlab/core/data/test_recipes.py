@@ -15,11 +15,11 @@ from recipes import PLAY, SMALL, cifar_batches, femnist_users, write_cifar, writ
 
 import fedlab
 from fedlab import InputError
-from fedlab.core.config import load_experiment
-from fedlab.core.data.cifar import read_cifar
-from fedlab.core.data.plays import read_plays, speeches
-from fedlab.core.data.shakespeare import SYMBOLS, encode
-from fedlab.core.models.lstm import NextCharacter
+from fedlab.datasets.cifar import read_cifar
+from fedlab.datasets.plays import read_plays, speeches
+from fedlab.datasets.shakespeare import SYMBOLS, encode
+from fedlab.losses.next_character import NextCharacter
+from fedlab.protocol.config import load_experiment
 
 
 def decode(symbols):

@@ -10,10 +10,10 @@ from tables import agree, opened, rows_of, write
 from fedlab import InputError
 from fedlab.base.codec import pack
 from fedlab.core import Node
-from fedlab.core.config import load_experiment
-from fedlab.core.data.files import read_column, read_inputs
-from fedlab.core.data.schema import Schema
-from fedlab.core.data.source import natural_clients
+from fedlab.data.files import read_column, read_inputs
+from fedlab.data.schema import Schema
+from fedlab.data.source import natural_clients
+from fedlab.protocol.config import load_experiment
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.stats import norm
 
-from fedlab.core.metrics.calibration import SmoothECE, error_at, histograms, residuals_of
+from fedlab.metrics.calibration import SmoothECE, error_at, histograms, residuals_of
 
 
 def tables(predictions, outcomes):

@@ -6,9 +6,10 @@ from scipy.optimize import LinearConstraint, minimize
 from scipy.special import rel_entr
 
 import fedlab
-from fedlab.core import Classification, Column, Rows, Schema, find, registry
-from fedlab.core.metrics.fairness import COEFFICIENTS, Fairness
-from fedlab.predictor import Trained
+from fedlab.core import Classification, Column, Rows, Schema, find
+from fedlab.metrics.fairness import COEFFICIENTS, Fairness
+from fedlab.plugins import registry
+from fedlab.results.predictor import Trained
 
 SENSITIVE = [Column("sex", ("f", "m")), Column("site", ("x", "y")), Column("age")]
 SCHEMA = Schema("classification", ["no", "yes"], (1,), sensitive=SENSITIVE)

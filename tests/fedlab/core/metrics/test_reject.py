@@ -4,9 +4,10 @@ import torch
 from sklearn.metrics import accuracy_score, precision_score, recall_score
 
 from fedlab.core import Classification, Rows, Schema
-from fedlab.core.metrics.reject import THRESHOLDS, RejectCurves, confusion, curves
-from fedlab.core.models.lvq import GLVQ, GMLVQ, LGMLVQ, RSLVQ
-from fedlab.predictor import Trained
+from fedlab.losses.glvq import GLVQ
+from fedlab.metrics.reject import THRESHOLDS, RejectCurves, confusion, curves
+from fedlab.models.lvq import GMLVQ, LGMLVQ, RSLVQ
+from fedlab.results.predictor import Trained
 
 
 def cases(rows=40):

@@ -1,0 +1,1 @@
+"""What a real site checks before anything is read or sent."""

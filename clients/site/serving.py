@@ -1,0 +1,143 @@
+"""A real site's side of a message. It trusts its own configuration, and little of the message."""
+
+import fcntl
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ConfigRecord, Context
+
+from fedlab.base.process import tune_process
+from fedlab.core import InputError, Node, Reply, Tree
+from fedlab.protocol.run_folder import write_atomically
+from fedlab.protocol.wire import Exchange, NodeAnswer, NodeCall, node_answer
+
+from ..host import Host
+from ..store import DiskStore
+from .confinement import SiteRule, confined_experiment, only_allowed_code
+from .privacy_limit import check_privacy_limit
+
+KEPT_BACK = "the site keeps the details in its own log, as it has a min-count"
+
+logger = logging.getLogger("fedlab")
+
+
+class SiteHost(Host):
+    """It hosts one client, and holds back what would describe fewer rows than `min-count`."""
+
+    @property
+    def _least(self) -> int:
+        return int(self.node.config["min-count"])
+
+    def exchange(self, message: Exchange) -> list[NodeAnswer]:
+        own = self.node.config["partition-id"]
+        if any(call["clients"] != [own] for call in message["calls"]):
+            raise SiteRule(f"it is client {own}, and answers for no other.")
+        answers = super().exchange(message)
+        if self._least == 1:
+            return answers
+        return [self._vetted(own, *pair) for pair in zip(message["calls"], answers, strict=True)]
+
+    def take_notes(self) -> list[str]:
+        notes = super().take_notes()
+        for text in notes:
+            logger.warning("%s", text)
+        return notes if self._least == 1 else []
+
+    def _vetted(self, client: int, call: NodeCall, answer: NodeAnswer) -> NodeAnswer:
+        sums = Reply(weight=answer["weight"], metrics=answer["metrics"])
+        if reason := answer["dropped"].get(client):
+            logger.warning("round %s, %s: %s", call["round"], call["step"], reason)
+            reason = f"its step failed; {KEPT_BACK}"
+        elif 0 < self.experiment.rows_behind(sums, call["read_only"]) < self._least:
+            reason = f"its answer would rest on fewer rows than its min-count, {self._least}"
+        else:
+            return answer
+        # The state that the step stored is never named by the server, so it never happened.
+        return node_answer(Reply(dropped={client: reason}), [], 0)
+
+
+class Site:
+    """Keeps the current run's host, with its data, between the messages that one process gets."""
+
+    def __init__(self) -> None:
+        self._current: tuple[Any, SiteHost] | None = None
+
+    @contextmanager
+    def serving(self, request: Tree, context: Context) -> Iterator[Host]:
+        own, run = context.node_config, request["run"]
+        if not re.fullmatch(r"[0-9a-f]{32}", str(run.get("id"))):
+            raise SiteRule("it serves only a server that `fedlab deploy server` started.")
+        context.state["fedlab.sent"] = _labels(request)
+        folder = Path(str(own["state"])) / "runs" / run["id"]
+        config = _configuration(own, run, folder)
+        with _in_turn(folder, run["order"]), only_allowed_code(own):
+            # A resumed run reads the data afresh, so that the server notices if it has changed.
+            key = dict(own), run["id"], run["order"][0], run["config"]
+            if self._current is None or self._current[0] != key:
+                self._current = None  # the old rows go before the new ones come
+                experiment = confined_experiment(json.loads(run["config"]), folder)
+                check_privacy_limit(experiment, config)
+                tune_process(experiment.threads)
+                node = Node(config, simulated=False, folder=folder)
+                self._current = key, SiteHost(experiment, node, DiskStore(folder))
+            host = self._current[1]
+            assert isinstance(host.store, DiskStore)
+            with closing(host.store):
+                yield host
+
+
+def discreet(error: Exception, own: Mapping[str, Any]) -> str:
+    """What a site tells the server of an error, whose text may quote the data."""
+    expected = isinstance(error, InputError)
+    logger.warning("refused a request: %s", error, exc_info=None if expected else error)
+    if isinstance(error, SiteRule) or own.get("min-count", 1) == 1:
+        return str(error) if expected else f"{type(error).__name__}: {error}"
+    what = "its data or the experiment does not fit" if expected else type(error).__name__
+    return f"{what}; {KEPT_BACK}."
+
+
+def _configuration(own: Mapping[str, Any], run: Tree, folder: Path) -> dict[str, Any]:
+    """A run keeps the peers that it began with, so a later change of sites renumbers nobody."""
+    frozen = folder / "peers.json"
+    content = (frozen if frozen.exists() else Path(own["peers"])).read_bytes()
+    peers = json.loads(content)
+    names = [peers[str(client)]["name"] for client in range(len(peers))]
+    if names != run["sites"] or own["name"] not in names:
+        raise SiteRule(
+            f"its peers.json lists {', '.join(names)}, but the run is among "
+            f"{', '.join(run['sites'])}. Give it the current peers.json."
+        )
+    if not frozen.exists():
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        write_atomically(frozen, content)
+    return {key: value for key, value in own.items() if key not in ("state", "modules")} | {
+        "partition-id": names.index(own["name"]),
+        "num-partitions": len(names),
+        "peers": str(frozen),
+    }
+
+
+@contextmanager
+def _in_turn(folder: Path, order: list[int]) -> Iterator[None]:
+    """One request at a time, and none twice: a stale one could overwrite state that counts."""
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        latest = folder / "latest.json"
+        if latest.exists() and order <= json.loads(latest.read_bytes()):
+            raise SiteRule("it has already served this request or a later one.")
+        write_atomically(latest, json.dumps([int(number) for number in order]).encode())
+        yield
+
+
+def _labels(request: Tree) -> ConfigRecord:
+    """For the site's log of what left it."""
+    labels = ConfigRecord({"run": request["run"]["id"]})
+    if calls := (request["body"] or {}).get("calls"):
+        labels["round"] = max(int(call["round"]) for call in calls)
+        labels["kind"] = "+".join(str(call["step"]) for call in calls)
+    return labels

@@ -1,0 +1,144 @@
+"""The client half of the supervised workload."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedlab.core import (
+    Client,
+    InputError,
+    LocalOptions,
+    Node,
+    Pool,
+    Rows,
+    Schema,
+    SupervisedExperiment,
+    Tree,
+    Update,
+    step,
+)
+from fedlab.core.scoring import Scores
+from fedlab.data.source import ClientData
+from fedlab.protocol.updates import Dropped, StackedUpdates
+from fedlab.protocol.workload import Request, shard_step
+from fedlab.workloads.supervised.scorer import Scorer, has_few
+
+from ..training.evaluation import Evaluator, Scored
+from ..training.half import LearningClients
+from ..training.learner import Learner, LocalData
+from .row_sums import added, penalty_sums, per_row
+
+
+class SupervisedClients(LearningClients[SupervisedExperiment]):
+    """The client half for `SupervisedServer`. A subclass may add steps of its own."""
+
+    def __init__(
+        self, experiment: SupervisedExperiment, node: Node, data: ClientData | None = None
+    ) -> None:
+        super().__init__(experiment, node)
+        self._data = data or experiment.data.open(experiment.clients, experiment.seed, node)
+        self._test_rows = self._data.test
+
+    def describe(self, shard: range) -> Tree:
+        data = self._data
+        sizes = data.sizes(np.arange(shard.start, shard.stop, shard.step))
+        found = self._description(data.census(shard), sizes, sizes, data.testers(shard))
+        return found | {"validators": self._scorers(data.validators(shard))}
+
+    def prepare(self, agreed: Tree) -> None:
+        schema = Schema.from_tree(agreed["schema"])
+        self._data.prepare(schema)
+        self._build(schema)
+
+    def _build(self, schema: Schema) -> None:
+        self._task = self.experiment.task_for(schema)
+        self._scorer = Scorer(self._task, self.experiment.metrics, schema)
+        penalty = self.experiment.penalty
+        self._penalty = penalty.fitted(schema, self._task) if penalty else None
+        self._outputs = len(schema.outputs)
+        self._learner = Learner(self.experiment, schema, self._task, self.node, bool(penalty))
+
+    @shard_step
+    def train(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
+        sizes = self._data.sizes(np.array(request.clients))
+        return self._learner.train(request, request.clients, sizes, partial(self._load, request))
+
+    @step
+    def tally(self, client: Client) -> Update:
+        """Means over the training rows: a penalty's statistics, or those for the model's start."""
+        model = self.experiment.model
+        if not (self.experiment.may_tally and (self._penalty or model.starts_from_data)):
+            raise InputError("this experiment releases no sums over training rows.")
+        if not self._data.sizes(np.array([client.id]))[0]:
+            return Update(weight=0)
+        pool = self._data.train([client.id])
+        if self._penalty and "model" in client.payload:
+            weights = client.payload["model"] | (client.state or {}).get("model", {})
+            sums = penalty_sums(pool, self._penalty, self._learner.network, weights)
+        elif model.starts_from_data:
+            sums = added(pool.rows, pool, partial(model.start_statistics, outputs=self._outputs))
+        else:
+            raise InputError("this model does not start from the data.")
+        if any(has_few(table, self.node.config.get("min-count", 1)) for table in sums.values()):
+            return Update(weight=0)
+        return Update(per_row(sums, pool), float(pool.sizes[0]))
+
+    @shard_step
+    def evaluate(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
+        """The payload may name the `split`, and ask for `statistics`: "summed" or "apart"."""
+        self._require_scoring()
+        split, wanted = request.payload.get("split", "test"), request.payload.get("statistics")
+        load = self._data.test if split == "test" else self._data.validation
+        statistics, apart = self._scorer.statistics if wanted else None, wanted == "apart"
+        evaluator = Evaluator(self._learner, load, self._score, split, statistics, self._data.train)
+        for found in evaluator.run(request, apart):
+            if isinstance(found, Scored) and wanted:
+                self._share(found, apart)
+            yield found
+
+    def _training_rows(self, clients: list[int]) -> Pool:
+        return self._data.train(clients)
+
+    def _load(self, request: Request, clients: list[int]) -> LocalData:
+        data = LocalData(self._training_rows(clients))
+        if self._penalty and self._penalty.acts_in(request.round):
+            offsets = request.payload.get("cohort_means", {})
+            if offsets:
+                weights = self._learner.own_weights(request, clients[0])
+                own = penalty_sums(data.pool, self._penalty, self._learner.network, weights)
+                offsets = offsets - per_row(own, data.pool)
+            data.penalty = partial(self._penalty.weighted, offsets=offsets)
+        if request.each:
+            data.validation = self._validation_rows(request, clients)
+        return data
+
+    def _validation_rows(self, request: Request, clients: list[int]) -> dict[int, Pool]:
+        """Of those that are asked to score the model that they train, and that can."""
+        asked = [client for client in clients if LocalOptions.of(request, client).validate]
+        if asked and not self.experiment.may_tally:
+            raise InputError("this experiment releases no score of one client's own model.")
+        pools = {client: self._data.validation([client]) for client in self._scorers(asked)}
+        return {client: pool for client, pool in pools.items() if pool.sizes[0]}
+
+    def _score(self, outputs: Any, rows: Rows, _clients: np.ndarray) -> Mapping[str, Tensor]:
+        metrics = self._task.metrics(outputs, rows.targets)
+        return metrics | {"loss": self._task.loss(outputs, rows.targets)}
+
+    def _share(self, scored: Scored, apart: bool) -> None:
+        """Hold back counts that are too small. Apart, a client sends its metrics, not tables."""
+        least, withheld = self.node.config.get("min-count", 1), set[str]()
+        if least > 1:
+            for prefix, tables in scored.statistics.items():
+                for name in self._scorer.coarsen(tables, least):
+                    tables[name] = torch.zeros_like(tables[name])
+                    withheld.add(f"{prefix}/{name}")
+        if apart:
+            more = Scores(client_means=self._scorer.pooled(scored.statistics.flat(), withheld))
+        else:
+            more = Scores(withheld=dict.fromkeys(sorted(withheld), 1.0))
+        for name, number in more.to_metrics().items():
+            scored.metrics[name] = torch.full_like(scored.weights, number)

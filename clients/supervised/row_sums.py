@@ -1,0 +1,33 @@
+"""Sums over a client's training rows, for a model's start or for a penalty."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from fedlab.core import Penalty, Pool, Rows, Tensors
+from fedlab.core.model import Network
+
+from ..training.scoring import BLOCK_ROWS
+
+
+def penalty_sums(
+    pool: Pool, penalty: Penalty, network: Network, weights: Mapping[str, Tensor]
+) -> Tensors:
+    network.load(weights)
+    network.module.eval()
+    everyone = pool.rows.on(network.device)
+    return added(everyone, pool, lambda rows: penalty.statistics(network(rows.inputs), rows))
+
+
+def per_row(sums: Tensors, pool: Pool) -> Tensors:
+    return sums.map(Tensor.double) / float(pool.sizes.sum())
+
+
+@torch.no_grad()
+def added(rows: Rows, pool: Pool, sums: Callable[[Rows], Mapping[str, Tensor]]) -> Tensors:
+    total = Tensors()
+    for block in torch.from_numpy(pool.row_numbers()).split(BLOCK_ROWS):
+        found = Tensors(sums(rows.take(block))).to("cpu")
+        total = total + found if total else found
+    return total

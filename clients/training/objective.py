@@ -1,0 +1,55 @@
+"""The loss of one client's batch: the task's, the strategy's extra term, and a penalty."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedlab.core import LocalRun, Rows, Strategy, Task, Tensors, dense
+from fedlab.core.model import Network
+from fedlab.data.rows import on_device
+
+from .trainer import BatchLoss
+
+
+class Objective:
+    _representation: Tensor
+    """What the last linear layer took in, in the latest forward pass."""
+
+    def __init__(self, network: Network, task: Task, strategy: Strategy) -> None:
+        self._network, self._task, self._strategy = network, task, strategy
+        self._norms = [part for part in network.module.modules() if isinstance(part, _BatchNorm)]
+        self._has_extra_loss = strategy.has("extra_loss")
+        for layer in network.module.modules():
+            if self._has_extra_loss and isinstance(layer, nn.Linear):
+                layer.register_forward_pre_hook(self._record)
+
+    def __call__(self, batch: Rows, local: LocalRun, penalty: BatchLoss | None) -> Tensor:
+        # One row has no variance, so BatchNorm uses its running statistics for that step.
+        resting = [norm for norm in self._norms if norm.training and len(batch) == 1]
+        for norm in resting:
+            norm.eval()
+        outputs = self._network(batch.inputs)
+        for norm in resting:
+            norm.train()
+        loss = self._task.loss(batch.pick(outputs), batch.targets).mean()
+        if self._has_extra_loss:
+            under = partial(self._representation_under, inputs=batch.inputs)
+            loss = loss + self._strategy.extra_loss(self._representation, under, local)
+        return loss + penalty(outputs, batch) if penalty else loss
+
+    @torch.no_grad()
+    def _representation_under(self, weights: Tensors, inputs: Any) -> Tensor:
+        module = self._network.module
+        training = [part for part in module.modules() if part.training]
+        module.eval()
+        functional_call(module, dict(weights), (on_device(dense(inputs), self._network.device),))
+        for part in training:
+            part.training = True
+        return self._representation
+
+    def _record(self, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._representation = inputs[0]

@@ -1,0 +1,119 @@
+"""The interface of trainers, which take the local steps that a strategy asks for."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.modules.dropout import _DropoutNd
+
+from fedlab.core import (
+    InputError,
+    LearningExperiment,
+    LocalOptions,
+    LocalRun,
+    Pool,
+    Rows,
+    Tensors,
+    Train,
+    Tree,
+)
+from fedlab.core.local_run import Descent
+from fedlab.core.model import Network
+
+from .schedule import Schedule, plan
+
+BatchLoss = Callable[[Any, Rows], Tensor]
+
+
+@dataclass
+class Chunk:
+    """Clients that train together in one round. Their tensors are stacked along a first axis."""
+
+    clients: list[int]
+    round: int
+    pool: Pool
+    train: Train
+    options: LocalOptions
+    """The first client's. All have the same, but for `work` and `validate`."""
+    work: np.ndarray | None
+    """Each client's share of its steps, unless all take them all."""
+    start: Tensors
+    """The model that they were sent. Not stacked."""
+    weights: Tensors
+    """Each client's copy of the model, buffers included."""
+    penalty: BatchLoss | None
+    optimizer_state: Tree
+    """Under train.keep_optimizer, where the optimizer starts and then where it has ended."""
+
+    schedule: Schedule = field(init=False)
+    """The batches of the first descent."""
+    losses: Tensor = field(init=False)
+    """Each client's mean loss in the last descent."""
+    buffers: Tensors = field(init=False)
+    """The buffers whose changes are uploaded."""
+    descents: int = 0
+
+
+class Trainer(ABC):
+    def __init__(self, experiment: LearningExperiment, network: Network) -> None:
+        self._experiment, self._network = experiment, network
+        lr, rate = experiment.train.lr, experiment.strategy.rate
+        self._rate_factors = {name: rate(name, network.names, lr) / lr for name in network.trained}
+        self._dropouts = {
+            part: part.p for part in network.module.modules() if isinstance(part, _DropoutNd)
+        }
+
+    def chunk_size(self, batch_rows: int) -> int:
+        """The most clients that it trains at once."""
+        return 1
+
+    def client_variables(self, y: Tensors) -> dict[str, Tensors]:
+        """The starting values of what it needs each client to remember. Not stacked."""
+        return {}
+
+    def begin(self, chunk: Chunk) -> Tensor:
+        """Get ready for a chunk, and return how many steps each client takes in a descent."""
+        if chunk.options.dropout is not None and not self._dropouts:
+            raise InputError("the model has no dropout layer to set. Add model.dropout=0.1.")
+        for layer, own in self._dropouts.items():
+            layer.p = own if chunk.options.dropout is None else chunk.options.dropout
+        chunk.schedule = self.plan(chunk, times=1)
+        steps = self._steps(chunk.schedule)
+        chunk.losses = torch.zeros_like(steps)
+        chunk.buffers = chunk.weights.only(self._network.buffers)
+        return steps
+
+    def plan(self, chunk: Chunk, times: int) -> Schedule:
+        """The batches of the chunk's next descent, which has `times` the work of [train]."""
+        train, seed = chunk.train, self._experiment.seed
+        if times > 1:
+            longer = {"steps": train.steps and train.steps * times, "epochs": train.epochs * times}
+            train = train.model_copy(update=longer)
+        return plan(chunk.pool, chunk.clients, train, seed, chunk.round, chunk.work, chunk.descents)
+
+    def descend(self, chunk: Chunk, local: LocalRun, descent: Descent) -> None:
+        """What `LocalRun.descend` does."""
+        if not descent.moved:
+            return
+        usual = (chunk.descents, descent.times) == (0, 1)
+        schedule = chunk.schedule if usual else self.plan(chunk, descent.times)
+        schedule.rows = schedule.rows.to(self._network.device)
+        chunk.descents += 1
+        buffers = chunk.weights.only(self._network.buffers)
+        if descent.y is not local.y:  # a copy of the global model, with statistics of its own
+            buffers = chunk.buffers = chunk.start.only(buffers).stacked(len(chunk.clients))
+        view = replace(local, y=descent.y, steps=local.steps if usual else self._steps(schedule))
+        chunk.losses = self.run(chunk, view, descent, buffers, schedule)
+
+    @abstractmethod
+    def run(
+        self, chunk: Chunk, local: LocalRun, descent: Descent, buffers: Tensors, schedule: Schedule
+    ) -> Tensor:
+        """Move `local.y` and `buffers` in place, and return each client's mean loss."""
+
+    def _steps(self, schedule: Schedule) -> Tensor:
+        return torch.from_numpy(schedule.steps).to(self._network.device, torch.float32)

@@ -1,0 +1,14 @@
+"""The arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.lr=0.05."),
+]
+Engine = Annotated[str, typer.Option(help="What runs the simulated nodes.")]
+Out = Annotated[Path | None, typer.Option(help="The run folder; new under runs/ if unset.")]
+Workers = Annotated[int | None, typer.Option(help="The number of nodes; 1 by default on local.")]

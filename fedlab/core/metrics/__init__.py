@@ -1,1 +1,0 @@
-"""Metrics that are exact over clients, and penalties on the training loss."""

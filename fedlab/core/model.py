@@ -1,0 +1,125 @@
+"""The [model] table, and the view of a network as named tensors."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fedlab.base.errors import InputError
+from fedlab.base.randomness import seeded_torch
+from fedlab.base.tensors import Tensors
+from fedlab.data.rows import Rows, dense, on_device
+from fedlab.data.schema import Schema
+from fedlab.plugins.settings import Plugin
+
+from .strategy import Strategy
+
+
+class Model(Plugin):
+    """Builds the network once the shape of the data is known."""
+
+    kind: ClassVar[str] = "model"
+    batchable: ClassVar[bool] = True
+    """False if its input is no float tensor of the data's shape, but graphs or tokens, say."""
+    default_task: ClassVar[str | None] = None
+    """The task that suits its outputs, if the one that follows from the labels does not."""
+    starts_from_data: ClassVar[bool] = False
+    """Whether its first weights depend on the training rows, through the two hooks below."""
+
+    name: str = "mlp"
+
+    def build(self, shape: Sequence[int], outputs: int) -> nn.Module:
+        """A module from a batch of inputs of this shape to this many outputs."""
+        raise NotImplementedError
+
+    def keeps(self, name: str) -> bool | None:
+        """Whether the tensor of this name stays with its client. None leaves it to the strategy.
+
+        No strategy sees a parameter that the model keeps, and the model must not be `batchable`.
+        """
+        return None
+
+    def start_statistics(self, rows: Rows, outputs: int) -> dict[str, Tensor]:
+        """Sums over some training rows. Counts must be integers."""
+        raise NotImplementedError
+
+    def apply_start_statistics(self, module: Any, means: Mapping[str, Tensor]) -> None:
+        """Set the module's weights, from those sums as means over the first cohort's rows."""
+        raise NotImplementedError
+
+
+def image_shape(shape: Sequence[int], model: str) -> tuple[int, ...]:
+    """Channels, height and width. A row whose length is a square counts as a grey image."""
+    side = math.isqrt(shape[0])
+    image = (1, side, side) if len(shape) == 1 and side * side == shape[0] else tuple(shape)
+    if len(image) != 3:
+        raise InputError(
+            f"model.name: {model} needs images, but each row has the shape {image}. Use mlp."
+        )
+    return image
+
+
+class Network:
+    """A module with its tensors sorted by what happens to them in a federation.
+
+    Every party builds the same one from the seed, so frozen and private tensors need not travel.
+    Tied tensors appear once, under their first name.
+    """
+
+    def __init__(self, model: Model, schema: Schema, strategy: Strategy, seed: int) -> None:
+        with seeded_torch(seed, "model"):
+            self.module = model.build(schema.shape, len(schema.outputs))
+        self.device = torch.device("cpu")
+        stored = self.module.state_dict(keep_vars=True)
+        self._first_name: dict[int, str] = {}
+        for name, tensor in stored.items():
+            self._first_name.setdefault(id(tensor), name)
+        distinct = {name: stored[name] for name in self._first_name.values()}
+        self.trained = [name for name, tensor in distinct.items() if tensor.requires_grad]
+        self.names = names = [
+            name
+            for name, t in distinct.items()
+            if t.requires_grad or not isinstance(t, nn.Parameter)
+        ]
+        # What a strategy works on, and what it leaves alone.
+        self.parameters = [name for name in self.trained if not model.keeps(name)]
+        self.buffers = [name for name in names if name not in self.parameters]
+        if model.batchable and self.parameters != self.trained:
+            raise InputError(f"model.name: '{model.name}' keeps parameters. Set batchable = False.")
+        strategy.check(names)
+        ruled = {name: keeps for name in names if (keeps := model.keeps(name)) is not None}
+        self.kept = [name for name in names if ruled.get(name, strategy.keeps(name, names))]
+        self.shared = [n for n in names if not ruled.get(n, not strategy.shares(n, names))]
+        self.shared_parameters = [name for name in self.parameters if name in self.shared]
+        self.shared_buffers = [name for name in self.buffers if name in self.shared]
+        self.initial = self.read()
+
+    def move_to(self, device: torch.device) -> None:
+        self.device = device
+        self.module.to(device)
+        self.initial = self.initial.to(device)
+
+    def live(self) -> Tensors:
+        """The module's own tensors, not copies."""
+        stored = self.module.state_dict(keep_vars=True)
+        return Tensors({name: stored[name] for name in self.names})
+
+    def read(self) -> Tensors:
+        return self.live().map(lambda tensor: tensor.detach().clone())
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Set the module's tensors. Those that `weights` lacks go back to their initial values."""
+        for name, tensor in self.live().items():
+            tensor.copy_(weights.get(name, self.initial[name]))
+
+    def state_dict(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What `load_state_dict` takes: with frozen tensors, and tied ones under each name."""
+        self.load(weights)
+        return {name: tensor.clone() for name, tensor in self.module.state_dict().items()}
+
+    def __call__(self, inputs: Any) -> Any:
+        takes_sparse = getattr(self.module, "takes_sparse", False)
+        return self.module(on_device(inputs if takes_sparse else dense(inputs), self.device))

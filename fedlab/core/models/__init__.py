@@ -1,1 +1,0 @@
-"""Models, and the fast gradients that some of them offer."""

@@ -1,0 +1,111 @@
+"""What the server and every node know of a run, and what follows from it for its parts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedlab.base.tensors import Groups, Tensors
+from fedlab.data.schema import Schema
+from fedlab.plugins.compatibility import Property, Traits
+
+from .local_run import LocalRun
+from .model import Network
+
+
+@dataclass
+class Scene:
+    """What the server and every node know of a run before round 1."""
+
+    experiment: Any
+    """The `LearningExperiment`."""
+    schema: Schema
+    network: Network
+    """This party's own copy, for scratch work: load weights before using it."""
+    like: Tensors = field(init=False)
+    """One client's upload as the strategy makes it, in zeros. Not stacked."""
+
+    def __post_init__(self) -> None:
+        # Found by running the strategy on a client that stands still.
+        network, strategy = self.network, self.experiment.strategy
+        initial = network.initial.to("cpu")
+        x, y = initial.only(network.shared_parameters), initial.only(network.parameters)
+        state = Groups({key: own.stacked(1) for key, own in strategy.client_variables(y).items()})
+        server = Groups(strategy.server_variables(x))
+        local = LocalRun([-1], x, server, y.stacked(1), state, torch.ones(1), self.experiment.train)
+        strategy.begin(local)
+        strategy.train(local)
+        upload = Groups(strategy.upload(local))
+        upload["buffers"] = initial.only(network.shared_buffers).map(Tensor.double).stacked(1)
+        self.like = upload.flat().map(lambda tensor: torch.zeros_like(tensor[0]))
+
+    def is_increment(self, name: str) -> bool:
+        """Whether this part of an upload is the change in a client variable, such as SCAFFOLD's
+        c_i. The server adds those up over the rounds, so an error in one never fades."""
+        return name.partition("/")[0] in self.experiment.strategy.increments
+
+    def traits(self) -> list[Traits]:
+        """What parts need and rule out, beyond what their settings alone tell."""
+        experiment = self.experiment
+        found = [self._of_strategy(), self._of_uploads(), self._of_model()]
+        if self.schema.task != "classification":
+            found.append(Traits("data", {}, {Property.CLASSES: f"this is {self.schema.task} data"}))
+        if experiment.sampler and experiment.sampler.inclusion([0], self) is not None:
+            how = f"{experiment.sampler.name} weights clients by their chance of being drawn"
+            weighted: dict[str, str] = {Property.PLAIN_WEIGHTS: how, Property.EXACT_MEAN: how}
+            found.append(Traits("sampler", rules_out=weighted))
+        return found
+
+    def _of_strategy(self) -> Traits:
+        strategy, traits = self.experiment.strategy, Traits("strategy")
+        name, needs, rules_out = strategy.name, traits.needs, traits.rules_out
+        if strategy.has("adapt"):
+            needs[Property.LABELLED_ROWS] = f"{name} adapts the model to each client's rows"
+        if strategy.has("extra_loss"):
+            needs[Property.REPRESENTATION] = f"{name} compares what a last linear layer takes in"
+        if self.network.kept:
+            rules_out[Property.GLOBAL_MODEL] = f"under {name} each client keeps weights of its own"
+        if strategy.client_variables(self.network.initial.only(self.network.parameters)):
+            rules_out[Property.STATELESS_CLIENTS] = f"under {name} each client keeps variables"
+        variables = strategy.server_variables(
+            self.network.initial.only(self.network.shared_parameters)
+        )
+        if bound := [key for key in variables if key not in strategy.increments]:
+            rules_out[Property.STALE_UPDATES] = f"the variable '{bound[0]}' of {name} assumes one"
+        return traits
+
+    def _of_uploads(self) -> Traits:
+        name, groups = self.experiment.strategy.name, Groups.from_flat(self.like)
+        found: dict[str, str] = {}
+        if not groups:
+            found[Property.UPLOADS] = f"{name} shares nothing"
+        if "delta" not in groups:
+            found[Property.DELTA] = f"{name} uploads no 'delta'"
+            if self.network.shared_parameters:
+                found[Property.STALE_UPDATES] = f"{name} uploads no 'delta' to discount"
+        if others := sorted(groups.keys() - {"delta", "buffers"}):
+            found[Property.ONLY_DELTA] = f"{name} also uploads '{others[0]}'"
+        if any(map(self.is_increment, self.like)):
+            found[Property.ROBUST_MEAN] = f"{name} needs the exact mean of its clients' variables"
+        if foreign := [key for key in self.like if key.partition("/")[2] not in self.network.names]:
+            found[Property.MODEL_SCALE] = f"{name} uploads {foreign[0]}, which is on another scale"
+        return Traits("strategy", rules_out=found)
+
+    def _of_model(self) -> Traits:
+        network, layers = self.network, list(self.network.module.modules())
+        found: dict[str, str] = {}
+        if not self.experiment.model.batchable:
+            found[Property.TENSOR_INPUTS] = f"{self.experiment.model.name} takes other inputs"
+        if network.trained != network.parameters:
+            found[Property.ROW_GRADIENTS] = "the model keeps parameters that would not be trained"
+        if any(isinstance(layer, _BatchNorm) for layer in layers):
+            found[Property.ROW_GRADIENTS] = (
+                "BatchNorm lets one row change the gradients of the others. "
+                "Use GroupNorm or LayerNorm"
+            )
+        linear = [layer for layer in layers if isinstance(layer, nn.Linear)]
+        if not linear or len(network.trained) <= len([*linear[-1].parameters()]):
+            found[Property.REPRESENTATION] = "the model has no trained layer before one"
+        return Traits("model", rules_out=found)

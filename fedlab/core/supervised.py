@@ -1,0 +1,61 @@
+"""The settings of the supervised workload, which papers and plug-ins subclass."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from fedlab.base.errors import InputError
+from fedlab.data.schema import Schema
+from fedlab.data.source import DataSource
+from fedlab.plugins import registry
+from fedlab.protocol.config import table
+
+from .learning import LearningExperiment, default_table
+from .metric import MetricList, Penalty
+from .model import Model
+from .scoring import EarlyStopping, Evaluation
+from .tasks import Task
+
+
+class SupervisedExperiment(LearningExperiment):
+    """Clients learn one task from labelled rows."""
+
+    server_half: ClassVar[Any] = "fedlab.server.supervised.half:SupervisedServer"
+    client_half: ClassVar[Any] = "fedlab.clients.supervised.half:SupervisedClients"
+    headline: ClassVar[tuple[str, ...]] = ("test_accuracy", "test_loss", "epsilon")
+    has_labelled_rows = True
+
+    data: DataSource = default_table()
+    task: Task | None = None
+    """The loss and the metrics. By default they follow from the labels."""
+    evaluation: Evaluation = default_table()
+    early_stopping: EarlyStopping | None = None
+    metrics: MetricList = []  # noqa: RUF012 (pydantic copies defaults)
+    """More metrics, each a name or a table."""
+    penalty: Penalty | None = None
+    """A term to add to the training loss."""
+
+    @classmethod
+    def defaults(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        found = super().defaults(raw)
+        with suppress(InputError):  # validation reports it, with the key
+            if task := Model.chosen_by(table(raw, "model"))[1].default_task:
+                found["task"] = {"name": task}
+        return found
+
+    @model_validator(mode="after")
+    def _metrics_are_pooled(self) -> Self:
+        if self.metrics and self.evaluation.pooled == "never":
+            raise ValueError("metrics are pooled, but evaluation.pooled is never. Remove one.")
+        return self
+
+    @property
+    def may_tally(self) -> bool:
+        """Whether clients may send sums over their training rows, without noise or masks."""
+        return not (self.privacy or self.secure_aggregation)
+
+    def task_for(self, schema: Schema) -> Task:
+        task = self.task or registry.find("task", schema.task)(name=schema.task)
+        return task.fitted(schema)

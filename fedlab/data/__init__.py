@@ -1,0 +1,15 @@
+"""Tables, the schema that clients agree on, and who holds which rows."""
+
+NAMES = {
+    "data": {
+        "file": ".files:File",
+    },
+    "partitioner": {
+        "iid": ".partition:IID",
+        "dirichlet": ".partition:Dirichlet",
+        "classes": ".partition:Classes",
+        "quantity": ".partition:Quantity",
+        "column": ".partition:ByColumn",
+        "shared": ".partition:Shared",
+    },
+}

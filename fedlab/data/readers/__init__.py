@@ -1,0 +1,13 @@
+"""A reader for each file format."""
+
+NAMES = {
+    "reader": {
+        "csv": ".delimited:read_csv",
+        "parquet": ".frames:read_parquet",
+        "libsvm": ".libsvm:read_libsvm",
+        "images": ".images:read_images",
+        "arff": ".arff:read_arff",
+        "npz": ".arrays:read_npz",
+        "idx": ".arrays:read_idx",
+    },
+}

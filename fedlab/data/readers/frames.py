@@ -1,0 +1,130 @@
+"""Typed tables: Parquet files and pandas data frames, by way of Arrow."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from fedlab.base.errors import InputError
+
+from ..table import Column, Table, find_names, require_room, unread
+from .cells import CellError, Cells
+
+MAX_UNPACKED_BYTES = 4 << 30
+
+
+def read_parquet(
+    path: Path,
+    *,
+    text_columns: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    only: Sequence[str] = (),
+    verbatim: bool = False,
+    date_format: str | None = None,
+) -> Table:
+    """Apache Parquet. A column of equally long lists becomes that many columns."""
+    try:
+        meta = pq.read_metadata(path)
+        groups = [meta.row_group(index) for index in range(meta.num_row_groups)]
+        if sum(group.total_byte_size for group in groups) > MAX_UNPACKED_BYTES:
+            raise InputError(f"{path} unpacks to more than the limit of 4 GiB.")
+        values = sum(g.column(i).num_values for g in groups for i in range(meta.num_columns))
+        require_room((meta.num_rows, values // max(meta.num_rows, 1)), path)
+        # As dictionaries, since a long text that every row repeats takes no room in the file.
+        leaves = [meta.schema.column(index).path for index in range(meta.num_columns)]
+        with pq.ParquetFile(path, read_dictionary=leaves) as file:
+            arrow = file.read(use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"cannot read {path} as Parquet: {error}") from None
+    return from_arrow(arrow, str(path), text_columns, ignore, only, verbatim, date_format)
+
+
+def from_frame(frame: Any, like: Table, date_format: str | None, verbatim: bool) -> Table:
+    if not hasattr(frame, "iloc"):
+        raise InputError(
+            f"rows come as a path or a pandas data frame, not a {type(frame).__name__}."
+        )
+    frame = frame.rename(columns=str)
+    frame = frame.drop(columns=frame.columns[sorted(unread(list(frame), (), like.names))])
+    text = [column.name for column in like.columns if column.categories is not None]
+    try:
+        arrow = pa.Table.from_pandas(frame, preserve_index=False)
+    except (pa.ArrowException, ValueError) as error:
+        raise InputError(f"cannot read the data frame: {error}.") from None
+    return from_arrow(arrow, "the data frame", text, (), (), verbatim, date_format)
+
+
+def from_arrow(
+    arrow: pa.Table,
+    source: str,
+    text_columns: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    only: Sequence[str] = (),
+    verbatim: bool = False,
+    date_format: str | None = None,
+) -> Table:
+    names, notes = arrow.column_names, list[str]()
+    as_text, skipped = set(find_names(text_columns, names)), unread(names, ignore, only)
+    read: list[tuple[Column, np.ndarray]] = []
+    for index, name in enumerate(names):
+        if index in skipped:
+            read.append((Column(name), np.full(len(arrow), np.nan)))
+        elif not name.startswith("__index_level_"):
+            try:
+                read += _columns(
+                    name, arrow.column(index), index in as_text, verbatim, date_format, notes
+                )
+            except CellError as error:
+                raise InputError(f"{source}, row {error.row + 1}: {error}.") from None
+            except pa.ArrowException:
+                raise InputError(
+                    f"the column '{name}' of {source} has the type {arrow.column(index).type}, "
+                    "which cannot be an input. List it in data.ignore."
+                ) from None
+    values = np.empty((len(arrow), len(read)), order="F")
+    for index, (_, own) in enumerate(read):
+        values[:, index] = own
+    return Table(values, [column for column, _ in read], source=source, notes=notes)
+
+
+def _columns(
+    name: str,
+    chunks: pa.ChunkedArray,
+    as_text: bool,
+    verbatim: bool,
+    date_format: str | None,
+    notes: list[str],
+) -> list[tuple[Column, np.ndarray]]:
+    kind, array = chunks.type, chunks.combine_chunks()
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        if array.null_count or len(pc.unique(pc.list_value_length(array))) > 1:
+            raise CellError(0, f"the lists in '{name}' differ in length. List it in data.ignore")
+        block = _numbers(name, array.flatten()).reshape(len(array), -1)
+        return [(Column(f"{name} {index}"), own) for index, own in enumerate(block.T)]
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        moments = array.cast(pa.timestamp("ms"), safe=False).cast(pa.int64())
+        return [(Column(name), _numbers(name, moments) / 86_400_000)]
+    plain = kind.value_type if pa.types.is_dictionary(kind) else kind
+    wordy = (
+        pa.types.is_string(plain) or pa.types.is_large_string(plain) or plain == pa.string_view()
+    )
+    if not (as_text or wordy or pa.types.is_dictionary(kind) or pa.types.is_boolean(kind)):
+        return [(Column(name), _numbers(name, array))]
+    coded = array if pa.types.is_dictionary(kind) else array.dictionary_encode()
+    texts = [text or "" for text in coded.dictionary.cast(pa.large_string()).to_pylist()]
+    cells = Cells.of(name, texts, ("nan",) if pa.types.is_floating(plain) else (), verbatim)
+    cells.codes = np.append(cells.codes, -1)[np.array(coded.indices.cast(pa.int64()).fill_null(-1))]
+    if not as_text and (days := cells.dates(date_format)) is not None:
+        return [(Column(name), days)]
+    return [cells.categories(notes.append)]
+
+
+def _numbers(name: str, array: pa.Array) -> np.ndarray:
+    values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if (huge := np.abs(values) > 3e38).any():
+        raise CellError(int(huge.argmax()), f"'{name}' is infinite or too large. Make it null")
+    return values

@@ -1,0 +1,89 @@
+"""The [data] table, and the clients' rows that it opens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+from fedlab.plugins.settings import Plugin
+from fedlab.protocol.workload import Node
+
+from .partition import Partitioner
+from .rows import Pool
+from .schema import Schema
+
+
+class ClientData(ABC):
+    """The rows of the clients that a node may be asked about."""
+
+    @abstractmethod
+    def census(self, shard: range) -> Tree:
+        """A census of these clients' rows, or {"schema": Schema(...).to_tree()}."""
+
+    @abstractmethod
+    def prepare(self, schema: Schema) -> None:
+        """Encode the rows as agreed."""
+
+    @abstractmethod
+    def sizes(self, clients: np.ndarray) -> np.ndarray:
+        """How many training rows each has, without loading them."""
+
+    @abstractmethod
+    def testers(self, shard: range) -> list[int]:
+        """The clients that hold test rows."""
+
+    @abstractmethod
+    def train(self, clients: Sequence[int]) -> Pool: ...
+
+    @abstractmethod
+    def test(self, clients: Sequence[int]) -> Pool: ...
+
+    def validators(self, shard: range) -> list[int]:
+        """The clients that hold validation rows."""
+        return []
+
+    def validation(self, clients: Sequence[int]) -> Pool:
+        raise LookupError("this data has no validation rows")
+
+    def whole(self) -> tuple[Pool, Pool]:
+        """The training rows and the test rows of every client."""
+        raise InputError(
+            "data.name: this workload holds all rows in memory, and they are too many."
+        )
+
+
+class DataSource(Plugin):
+    """Where the rows come from. Only nodes open it; the server needs no copy."""
+
+    kind: ClassVar[str] = "data"
+    implied_by: ClassVar[dict[str, str]] = {"path": "file", "dataset": "torch"}
+
+    name: str = "digits"
+
+    def open(self, clients: Partitioner, seed: int, node: Node) -> ClientData:
+        raise NotImplementedError
+
+    def client_count(self, clients: Partitioner) -> int | None:
+        """How many clients the data has of itself, if it has any and is at hand."""
+        return None
+
+
+def natural_clients(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """Defaults for an experiment that is not validated yet: `clients.count` from its data."""
+    data, clients = raw.get("data", {}), raw.get("clients", {})
+    if not isinstance(clients, Mapping):
+        return {}
+    # Stated, since it has to outrank a workload's own default partition.
+    found: dict[str, Any] = {"partition": "column"} if "column" in clients else {}
+    if "count" not in clients:
+        try:
+            source = DataSource.model_validate(data)
+            partitioner = Partitioner.model_validate({**clients, "per_round": None})
+        except ValueError:
+            return {}  # validation reports it, with the key
+        if count := source.client_count(partitioner):
+            found["count"] = count
+    return {"clients": found} if found else {}

@@ -1,0 +1,303 @@
+"""Data sets that fit in memory as a table: how they are split, and dealt to the clients."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+
+from fedlab.base.errors import InputError
+from fedlab.base.randomness import generator
+from fedlab.protocol.workload import Node
+
+from . import splits
+from .assignment import FILE_COLUMN, deal, identifiers, natural_owners
+from .augment import crop_and_flip
+from .census import MAX_CATEGORIES, agree_on_schema, take_census
+from .holdings import TableData
+from .labels import look_like_classes, task_of, with_classes
+from .partition import ByColumn, Partitioner, rows_by_value
+from .schema import Schema
+from .source import ClientData, DataSource
+from .table import Table, as_categories
+
+Names = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+
+
+class TableSource(DataSource):
+    """A data source that only has to return its table."""
+
+    guesses_classes: ClassVar[bool] = False
+    """Whether a label of a few whole numbers is taken for classes."""
+    scales_by_channel: ClassVar[bool] = True
+    """Whether the columns of a table that has a `shape` are scaled as an image, or one by one."""
+
+    test_fraction: float = Field(0.2, ge=0, lt=1)
+    """The share of rows to hold out, unless the data comes with test rows."""
+    validation_fraction: float = Field(0.0, ge=0, lt=1)
+    """The share of rows to hold out for validation."""
+    group_column: str | None = None
+    """Hold out whole groups: rows with the same value here stay together."""
+    date_column: str | None = None
+    """Hold out the latest rows by this column of dates or numbers."""
+    task: Literal["classification", "multilabel", "regression"] | None = None
+    """What the labels are. By default it follows from their values."""
+    class_names: list[str | int] | None = Field(None, min_length=2)
+    """All classes, in the order of the model's outputs. By default those that the rows have."""
+    ignore: Names = []  # noqa: RUF012 (pydantic copies defaults)
+    """Columns that are no inputs."""
+    categorical: Names = []  # noqa: RUF012
+    """Columns whose numbers are names, such as postal codes."""
+    sensitive: Names = []  # noqa: RUF012
+    """Columns whose values are groups that fairness concerns. They are no inputs."""
+    sensitive_amounts: Names = []  # noqa: RUF012
+    """The same for numbers, such as age, that count as they are and not as groups."""
+    max_categories: int = Field(MAX_CATEGORIES, ge=2)
+    """A text column keeps this many of its most frequent values."""
+    standardize: bool = True
+    """Give dense columns, image channels and regression targets mean 0 and variance 1."""
+    crop: int = Field(0, ge=0, le=1024)
+    """Shift each training image at random by up to this many pixels: pad, then crop."""
+    flip: bool = False
+    """Mirror half of the training images, left to right."""
+
+    _needs_labels: bool = PrivateAttr(True)
+
+    @model_validator(mode="after")
+    def _splits_fit(self) -> Self:
+        if self.test_fraction + self.validation_fraction >= 1:
+            raise ValueError("test_fraction and validation_fraction leave no row to train on.")
+        if self.group_column and self.date_column:
+            raise ValueError("group_column and date_column each decide the split. Keep one.")
+        if self.class_names and len({*map(str, self.class_names)}) < len(self.class_names):
+            raise ValueError("class_names lists a class twice.")
+        if both := {*self.ignore} & {*self.sensitive, *self.sensitive_amounts}:
+            raise ValueError(f"'{min(both)}' is sensitive, and so no input. Take it out of ignore.")
+        return self
+
+    def tables(self, node: Node) -> tuple[Table, Table | None]:
+        """The training table, and the test table if there is one."""
+        raise NotImplementedError
+
+    def at_site(self, path: str) -> "TableSource":
+        """The source that a real site uses in place of this one, to read its own `path`."""
+        if "path" in type(self).model_fields:
+            return self.model_copy(update={"path": path})
+        shared = {key: getattr(self, key) for key in TableSource.model_fields}
+        file: Any = DataSource.model_validate(shared | {"name": "file", "path": path})
+        return file if self._needs_labels else file.with_optional_labels()
+
+    def with_optional_labels(self) -> Self:
+        """This source, for rows that need no label. One that the data names is still no input."""
+        source = self.model_copy()
+        source._needs_labels = False
+        return source
+
+    def by_client(self) -> dict[str, "TableSource"]:
+        """A source for each named client, if each has a file of its own."""
+        return {}
+
+    def hold_out(self, table: Table, seed: int, needs_test: bool = True) -> np.ndarray:
+        """For each row, 0 if it trains, 1 if it validates and 2 if it tests."""
+        return self._split(table, None, False, needs_test, seed)
+
+    def schema_for(self, table: Table, training: np.ndarray, node: Node) -> Schema:
+        """How one holder encodes its table alone, fitted on these rows. It may have no inputs."""
+        train = self._typed(self._inputs_and_labels(table, None), node).take(training)
+        train = train.without(left_out := identifiers(train, None))
+        self._tell_of_columns(train, left_out, node)
+        census = take_census(train, self.standardize) | self._terms([])
+        return agree_on_schema([census | {"needs_inputs": False}])
+
+    def for_clients(self, clients: Partitioner) -> Self:
+        """This source, reading the column that names the clients as text."""
+        named = [clients.column] if isinstance(clients, ByColumn) else []
+        return self.model_copy(update={"categorical": self.categorical + self.sensitive + named})
+
+    def client_count(self, clients: Partitioner) -> int | None:
+        if not isinstance(clients, ByColumn):
+            return None
+        table = self.for_clients(clients).tables(Node({}, True))[0]
+        return len(natural_owners(table, clients.column)[1])
+
+    def open(self, clients: Partitioner, seed: int, node: Node | None = None) -> ClientData:
+        node = node or Node({}, simulated=True)
+        if not node.simulated and "data" in node.config:
+            return self._open_site(clients, seed, node)
+        if not node.simulated and "path" in type(self).model_fields:
+            raise InputError("a real node reads only its own data. Set `data` in its node config.")
+        table, test = self.for_clients(clients).tables(node)
+        by_file = FILE_COLUMN in table.names
+        if by_file and clients.partition not in ("iid", "shared", "column"):
+            node.note(f"Each file of {table.source} is a client: clients.partition does not apply.")
+        if not by_file:  # a misspelt name must not pass; among sites, some may lack it
+            table.positions(self.ignore + self.categorical)
+        if not (column := FILE_COLUMN if by_file else _client_column(clients)):
+            return self._hold(table, test, None, {}, clients, seed, node)
+        owners, names = natural_owners(table, column)
+        if len(names) != clients.count:
+            raise InputError(
+                f"clients.count is {clients.count}, but {table.source} has {len(names)} clients. "
+                f"Set clients.count={len(names)}."
+            )
+        return self._hold(table, test, owners, dict(enumerate(names)), clients, seed, node)
+
+    def _open_site(self, clients: Partitioner, seed: int, node: Node) -> ClientData:
+        client, least = int(node.config["partition-id"]), int(node.config.get("min-count", 1))
+        name, sites = str(node.config.get("name", client)), node.config.get("num-partitions")
+        if clients.count != int(sites or clients.count) or client >= clients.count:
+            raise InputError(
+                f"clients.count is {clients.count}, but there are {sites} sites. "
+                f"Set clients.count={sites}."
+            )
+        own, site = replace(node, notes=[]), f"site '{name}'"
+        try:
+            table, test = self.at_site(str(node.config["data"])).for_clients(clients).tables(own)
+            if FILE_COLUMN in table.names:
+                table = table.without([FILE_COLUMN])
+            owners = np.full(len(table), client)
+            data = self._hold(table, test, owners, {client: name}, clients, seed, own)
+        except InputError as error:
+            raise InputError(f"{site}: {error}") from None
+        if len(data.tables[splits.TRAIN]) < least:
+            raise InputError(f"{site} has fewer training rows than the least that it may report.")
+        for text in own.notes:
+            node.note(f"At {site}: {text}")
+        data.tables, data.min_count = [replace(t, source=site) for t in data.tables], max(least, 1)
+        return data
+
+    def _hold(
+        self,
+        table: Table,
+        test: Table | None,
+        owners: np.ndarray | None,
+        names: dict[int, str],
+        clients: Partitioner,
+        seed: int,
+        node: Node,
+    ) -> TableData:
+        """Split the rows, and deal them unless they have their `owners` already."""
+        apart = FILE_COLUMN in table.names or len(names) == 1
+        parts = self._split(table, owners, apart, test is None, seed)
+        rows = [np.flatnonzero(parts == part) for part in range(3)]
+        typed = self._typed(self._inputs_and_labels(table, clients), node)
+        tables = [typed.take(own) for own in rows]
+        if test is not None:
+            tables[splits.TEST] = self._inputs_and_labels(test, clients)
+        if self.validation_fraction and owners is None and not len(rows[splits.VALIDATION]):
+            node.note("No rows are left for validation. Raise data.validation_fraction.")
+        known: list[np.ndarray | None] = [None if owners is None else owners[own] for own in rows]
+        if test is not None:
+            known[splits.TEST] = None
+            if isinstance(clients, ByColumn) and not apart and test.has(clients.column):
+                known[splits.TEST] = natural_owners(test, clients.column, [*names.values()])[0]
+        left_out = identifiers(tables[splits.TRAIN], known[splits.TRAIN] if apart else None)
+        tables[splits.TRAIN] = tables[splits.TRAIN].without(left_out)
+        self._tell_of_columns(tables[splits.TRAIN], left_out, node)
+        if (self.crop or self.flip) and len(typed.input_shape) != 3:
+            raise InputError(
+                "data.crop and data.flip need images. For pixel columns set data.shape."
+            )
+        augment = partial(crop_and_flip, crop=self.crop, flip=self.flip)
+        return TableData(
+            tables,
+            deal(tables, known, clients, generator(seed, "partition")),
+            clients.count,
+            names,
+            overlapping=clients.overlapping and owners is None,
+            standardize=self.standardize,
+            terms=self._terms(left_out),
+            augment=augment if self.crop or self.flip else None,
+        )
+
+    def _terms(self, left_out: list[str]) -> dict[str, Any]:
+        return {
+            "left_out": left_out,
+            "max_categories": self.max_categories,
+            "classes": [*map(str, self.class_names or ())],
+            "sensitive": self.sensitive + self.sensitive_amounts,
+        }
+
+    def _split(
+        self, table: Table, owners: np.ndarray | None, apart: bool, needs_test: bool, seed: int
+    ) -> np.ndarray:
+        """Clients that are `apart` split their rows alone, as real sites must."""
+        fractions = self.validation_fraction, self.test_fraction * needs_test
+        keys = np.zeros(len(table))
+        if name := self.group_column or self.date_column:
+            column, keys = table.column(name)
+            if self.date_column and column.categories:
+                raise InputError(
+                    f"data.date_column: '{name}' of {table.source} holds text that is not read as "
+                    "dates. Write them like 2024-12-31, or set data.date_format."
+                )
+            if missing := np.isnan(keys).sum():
+                raise InputError(f"{missing} rows of {table.source} miss '{name}'. Fill them in.")
+
+        def split(keys: np.ndarray, *client: int) -> np.ndarray:
+            if self.date_column:
+                return splits.by_date(keys, *fractions)
+            rng = generator(seed, "split", *client)
+            if self.group_column:
+                return splits.by_group(keys, *fractions, rng)
+            return splits.at_random(len(keys), *fractions, rng)
+
+        if owners is None or (name and not apart):
+            return split(keys)
+        parts = np.empty(len(table), np.int64)
+        for rows in rows_by_value(owners):
+            parts[rows] = split(keys[rows], owners[rows[0]])
+        return parts
+
+    def _inputs_and_labels(self, table: Table, clients: Partitioner | None) -> Table:
+        roles = [FILE_COLUMN, self.group_column, self.date_column, _client_column(clients)]
+        found = table.positions([n for n in [*roles, *self.ignore] if n and table.has(n)])
+        if (sensitive := self.sensitive + self.sensitive_amounts) and table.input_shape:
+            raise InputError("data.sensitive needs a table of plain columns, not images.")
+        needed = table.positions(table.labels + sensitive)
+        table = table.without([table.columns[i].name for i in found if i not in needed])
+        for name in filter(table.has, self.categorical + self.sensitive):
+            if (column := table.column(name))[0].categories is None:
+                table = table.with_column(*as_categories(*column))
+        return table.folded(table.shape) if table.shape and self.scales_by_channel else table
+
+    def _typed(self, table: Table, node: Node) -> Table:
+        """With its task settled over all rows, so that every shard reports the same."""
+        if not table.labels:
+            if self._needs_labels:
+                raise InputError(f"{table.source} names no label.")
+            return replace(table, task="none")
+        task = self.task or ("classification" if self.class_names else table.task)
+        table = replace(table, task=task)
+        label = table.select(table.labels[:1]).columns[0]
+        numeric = label.categories is None and not label.declared
+        if self.guesses_classes and not task and numeric and len(table.labels) == 1:
+            classes = look_like_classes(table)
+            table.task = "classification" if classes else "regression"
+            if len(np.unique(table.column(label.name)[1])) > 2 and table.arrays is None:
+                taken, other = (
+                    ("classes", "regression") if classes else ("amounts", "classification")
+                )
+                node.note(
+                    f"Taking the numbers in '{label.name}' as {taken}. Else set data.task={other}."
+                )
+        table.task = task_of(table)
+        if table.task != "classification":
+            return table
+        return with_classes(table, [*map(str, self.class_names or ())])
+
+    def _tell_of_columns(self, train: Table, left_out: list[str], node: Node) -> None:
+        for name in left_out:
+            node.note(f"Left out the column '{name}': it differs in nearly every row.")
+        inputs = set(train.input_names())
+        for column in train.columns:
+            if column.name in inputs and len(column.categories or ()) > self.max_categories:
+                node.note(
+                    f"The column '{column.name}' keeps at most its {self.max_categories} most "
+                    "frequent values. Raise data.max_categories for more."
+                )
+
+
+def _client_column(clients: Partitioner | None) -> str | None:
+    return clients.column if isinstance(clients, ByColumn) else None

@@ -1,0 +1,17 @@
+"""Data sets that go by a name."""
+
+NAMES = {
+    "data": {
+        "digits": ".digits:Digits",
+        "synthetic": ".synthetic:Synthetic",
+        "mapped": ".mapped:Mapped",
+        "torch": ".foreign:TorchDataset",
+        "flower": ".foreign:FlowerDataset",
+        "bibtex": ".named:Bibtex",
+        "delicious": ".named:Delicious",
+        "fashion-mnist": ".named:FashionMNIST",
+        "cifar10": ".published:Cifar10",
+        "femnist": ".published:Femnist",
+        "shakespeare": ".shakespeare:Shakespeare",
+    },
+}

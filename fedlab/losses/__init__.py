@@ -1,0 +1,18 @@
+"""Tasks and penalties from papers."""
+
+NAMES = {
+    "task": {
+        "classification": "fedlab.core:Classification",
+        "multilabel": "fedlab.core:Multilabel",
+        "regression": "fedlab.core:Regression",
+        "text": ".next_character:NextCharacter",
+        "glvq": ".glvq:GLVQ",
+    },
+    "penalty": {
+        "fairret-norm": ".fairret:Norm",
+        "fairret-smoothmax": ".fairret:SmoothMax",
+        "fairret-kl": ".fairret:KLProjection",
+        "fairret-js": ".fairret:JSProjection",
+        "fairret-squared": ".fairret:SquaredProjection",
+    },
+}

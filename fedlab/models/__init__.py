@@ -1,0 +1,14 @@
+"""Models, and the fast gradients that some of them offer."""
+
+NAMES = {
+    "model": {
+        "linear": ".dense:Linear",
+        "mlp": ".dense:MLP",
+        "cnn": ".cnn:CNN",
+        "resnet": ".resnet:ResNet",
+        "lstm": ".lstm:CharacterLSTM",
+        "gmlvq": ".lvq:GMLVQ",
+        "lgmlvq": ".lvq:LGMLVQ",
+        "rslvq": ".lvq:RSLVQ",
+    },
+}

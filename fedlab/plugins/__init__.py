@@ -1,0 +1,1 @@
+"""Settings, and the one loader of all code that an experiment names."""

@@ -1,0 +1,1 @@
+"""Experiments, their two halves, calls and checkpoints. It knows nothing of learning."""

@@ -1,0 +1,272 @@
+"""From an experiment file and its overrides to validated settings, and back."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from importlib.resources import files
+from os import PathLike
+from pathlib import Path
+from typing import Any, get_args
+
+import tomli_w
+from pydantic import ValidationError
+
+from fedlab.base.errors import InputError, suggest
+from fedlab.base.text import read_text
+from fedlab.plugins import registry, user_code
+from fedlab.plugins.compatibility import check_compatible
+from fedlab.plugins.settings import Plugin, Settings, Written, is_object
+
+from .workload import Experiment
+
+Raw = dict[str, Any]
+Source = str | PathLike[str] | Mapping[str, Any]
+Override = str | Mapping[str, Any]
+
+MAX_FILE_BYTES = 1 << 20
+
+
+def builtin_experiments() -> dict[str, Path]:
+    folder = Path(str(files("fedlab.experiments")))
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def load_experiment(source: Source, overrides: Iterable[Override] = ()) -> Experiment:
+    raw = _nest(source) if isinstance(source, Mapping) else read_raw(source)
+    changes: Raw = {}
+    for override in overrides:
+        changes = merge(changes, parse_override(override))
+    return validate(_apply(raw, changes))
+
+
+def validate(raw: Raw) -> Experiment:
+    chosen = _workload(raw)
+    try:
+        raw = _with_short_names(raw, chosen)
+        raw = merge(chosen.defaults(raw), raw)
+        experiment = Experiment.model_validate(raw)
+    except ValidationError as error:
+        raise InputError(_explain(error, chosen, raw)) from None
+    check_compatible(experiment.part_traits())
+    return experiment
+
+
+def to_raw(experiment: Experiment) -> Raw:
+    return experiment.model_dump(exclude_none=True, serialize_as_any=True)
+
+
+def to_toml(experiment: Experiment) -> str:
+    return tomli_w.dumps(to_raw(experiment))
+
+
+def parse_override(override: Override) -> Raw:
+    if isinstance(override, Mapping):
+        return _nest(override)
+    key, equals, text = override.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"'{override}' is not KEY=VALUE. Write it like train.lr=0.1.")
+    try:
+        (value,) = tomllib.loads(f"value = {text}").values()
+    except ValueError:
+        value = text
+    if isinstance(override, Written):
+        value = _locate(value, override.folder)
+    return _nest({key.strip(): value})
+
+
+def in_bundle(experiment: str, overrides: Iterable[str]) -> tuple[str, tuple[str, ...]]:
+    """Under `flwr run`, whose current folder is not the user's: look for files in the bundle."""
+    app = user_code.app_folder()
+    if app is None:
+        return experiment, tuple(overrides)
+
+    def located(override: str) -> str:
+        value = override.partition("=")[2].strip("'\" ")
+        names_file = os.path.isfile(app / value.partition(":")[0])  # noqa: PTH113 (never raises)
+        return _locate(override, app) if names_file else override
+
+    packed = app / experiment
+    return str(packed) if packed.is_file() else experiment, tuple(map(located, overrides))
+
+
+def merge(base: Mapping[str, Any], top: Mapping[str, Any]) -> Raw:
+    merged = dict(base)
+    for key, value in top.items():
+        both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def flatten(raw: Mapping[str, Any], prefix: str = "") -> Raw:
+    """Nested tables as dotted keys."""
+    flat: Raw = {}
+    for key, value in raw.items():
+        inner = isinstance(value, Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if inner else {prefix + key: value}
+    return flat
+
+
+def table(raw: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """A table of settings that are not validated yet; empty if it is missing or no table."""
+    value = raw.get(key)
+    return value if isinstance(value, Mapping) else {}
+
+
+def table_class(owner: type[Settings], key: str) -> type[Settings] | None:
+    """The declared class of a table."""
+    annotation = owner.model_fields[key].annotation if key in owner.model_fields else None
+    options = (annotation, *get_args(annotation))
+    return next((o for o in options if isinstance(o, type) and issubclass(o, Settings)), None)
+
+
+def _nest(dotted: Mapping[str, Any]) -> Raw:
+    raw: Raw = {}
+    for key, value in dotted.items():
+        nested = _nest(value) if isinstance(value, Mapping) else value
+        for part in reversed(key.split(".")):
+            nested = {part: nested}
+        raw = merge(raw, nested)
+    return raw
+
+
+def read_raw(source: str | PathLike[str]) -> Raw:
+    """A built-in experiment or a file, as it is written."""
+    builtins = builtin_experiments()
+    path = (builtins.get(source) if isinstance(source, str) else None) or Path(source).expanduser()
+    if not path.exists() and not path.suffix and len(path.parts) == 1:
+        raise InputError(
+            f"'{source}' is no file and no built-in experiment. {suggest(path.name, builtins)}"
+        )
+    path = path.resolve()
+    text = read_text(path, MAX_FILE_BYTES)
+    try:
+        raw = _locate(tomllib.loads(text), path.parent)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.{_quoted_line(text, error)}") from None
+    except RecursionError:
+        raise InputError(f"{path} nests its values too deeply.") from None
+    if not raw:
+        raise InputError(f'{path} has no settings. Start with: workload = "supervised"')
+    return raw
+
+
+def _quoted_line(text: str, error: Exception) -> str:
+    """With escapes, which reveal a no-break space or curly quotes pasted from a page."""
+    found = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(found[1]) - 1].rstrip("\r")[:120] if found else ""
+    return f" The line reads: {line!a}" if line else ""
+
+
+def _locate(value: Any, folder: Path) -> Any:
+    if isinstance(value, dict):
+        return {key: _locate(item, folder) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_locate(item, folder) for item in value]
+    if isinstance(value, str):
+        value = Written(value)
+        value.folder = folder
+    return value
+
+
+def _workload(raw: Raw) -> type[Experiment]:
+    try:
+        return Experiment.chosen_by(raw)[1]
+    except InputError as error:
+        raise InputError(f"workload: {error}") from None
+
+
+def _with_short_names(raw: Raw, workload: type[Experiment]) -> Raw:
+    """So that a default depends on the part, and not on how its name is spelled."""
+    named = dict(raw)
+    for key in raw:
+        kind, given = table_class(workload, key), table(raw, key)
+        if kind and issubclass(kind, Plugin) and kind.selector in given:
+            with suppress(InputError):  # validation reports it, with the key
+                named[key] = {**given, kind.selector: kind.chosen_by(given)[0]}
+    return named
+
+
+def _apply(raw: Raw, changes: Raw) -> Raw:
+    """Merge overrides in. One that swaps a plug-in also drops the old one's own settings."""
+    workload = _workload(merge(raw, changes))
+    raw, changes = _as_tables(raw, workload), _as_tables(changes, workload)
+    for key in changes:
+        kind, old, new = table_class(workload, key), table(raw, key), table(changes, key)
+        if not (old and kind and issubclass(kind, Plugin)):
+            continue
+        if kind.selector in new or any(implying in new for implying in kind.implied_by):
+            try:
+                before, after = kind.chosen_by(old)[1], kind.chosen_by(new)[1]
+            except InputError:
+                continue  # validation reports it, with the key
+            if kind.selector not in new and {*kind.implied_by} & {*new} <= {*before.model_fields}:
+                continue  # the key is the old plug-in's own
+            stale = {*before.model_fields} - {*after.model_fields} | {kind.selector}
+            raw[key] = {name: value for name, value in old.items() if name not in stale}
+    return merge(raw, changes)
+
+
+def _as_tables(raw: Raw, workload: type[Experiment]) -> Raw:
+    """From Python, an object may stand for its table, and a plug-in brings its settings along."""
+    tables = dict(raw)
+    for key, value in raw.items():
+        kind = table_class(workload, key)
+        if not (kind and issubclass(kind, Plugin)):
+            continue
+        given = {kind.selector: value} if is_object(value) else table(raw, key)
+        if isinstance(plugin := given.get(kind.selector), Plugin):
+            own = plugin.model_dump(exclude_unset=True, serialize_as_any=True)
+            given = {**own, **given, kind.selector: own.get(kind.selector, type(plugin))}
+        tables[key] = given or value
+    return tables
+
+
+def _known_keys(owner: type[Settings], raw: Mapping[str, Any], prefix: str = "") -> list[str]:
+    keys = []
+    for key in owner.model_fields:
+        keys.append(prefix + key)
+        if inner := table_class(owner, key):
+            try:
+                inner = inner.chosen_by(table(raw, key))[1] if issubclass(inner, Plugin) else inner
+            except InputError:
+                continue
+            keys += _known_keys(inner, table(raw, key), f"{prefix}{key}.")
+    return keys
+
+
+def _explain(error: ValidationError, workload: type[Experiment], raw: Raw) -> str:
+    # A misspelt key often causes the other errors.
+    problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    known = _known_keys(workload, raw)
+    path = [str(part) for part in problem["loc"]]
+    if problem["type"] == "extra_forbidden":
+        return _unknown_key(path, workload, known, raw)
+    while path and ".".join(path) not in known:  # list positions and union members
+        path.pop()
+    key = ".".join(path)
+    if problem["type"] == "missing":
+        return f"{key} is missing. Set it in the experiment file, or add {key}=VALUE."
+    if problem["type"] == "model_type":
+        inner = next(name for name in known if name.startswith(f"{key}."))
+        return f"{key} is a table, not a value. Set a key inside it, such as {inner}."
+    if problem["type"] == "value_error":
+        return f"{key + ': ' if key else ''}{problem['msg'].removeprefix('Value error, ')}"
+    wanted = re.sub(r"^\w+ should", "should", problem["msg"])
+    return f"{key} {wanted}, but is {problem['input']!r}."
+
+
+def _unknown_key(path: list[str], workload: type[Experiment], known: list[str], raw: Raw) -> str:
+    key, kind = ".".join(path), table_class(workload, path[0])
+    if len(path) == 2 and kind and issubclass(kind, Plugin):
+        chosen = kind.chosen_by(table(raw, path[0]))[0]
+        if ":" in chosen:  # the keys of the built-ins are no help with a user's own
+            own = [name for name in known if name.startswith(f"{path[0]}.")]
+            return f"unknown key '{key}' for {chosen.rpartition(':')[2]}. {suggest(key, own)}"
+        for name in registry.names(kind.kind):
+            with suppress(InputError):  # somebody else's broken entry point
+                if path[1] in kind.chosen_by({kind.selector: name})[1].model_fields:
+                    return f"unknown key '{key}'. It needs {path[0]}.{kind.selector}={name}."
+    elsewhere = [name for name in known if name.rpartition(".")[2] == path[-1].lower()]
+    return f"unknown key '{key}'. {suggest(elsewhere[0] if elsewhere else key, known)}"

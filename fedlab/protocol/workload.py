@@ -1,0 +1,347 @@
+"""A workload is an `Experiment` (its settings), a `ServerHalf` and a `ClientHalf`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+
+import numpy as np
+from pydantic import Field
+from torch import Tensor
+
+from fedlab.base import randomness
+from fedlab.base.codec import Tree
+from fedlab.base.errors import RunError
+from fedlab.plugins import registry
+from fedlab.plugins.compatibility import Property, Traits
+from fedlab.plugins.settings import Plugin, Settings
+
+from .updates import Dropped, Metrics, Reply, Shapes, StackedUpdates, Update
+
+
+class Experiment(Plugin):
+    """The settings of a whole run. A subclass adds its tables and names its two halves."""
+
+    kind: ClassVar[str] = "workload"
+    selector: ClassVar[str] = "workload"
+    server_half: ClassVar["str | type[ServerHalf]"]
+    client_half: ClassVar["str | type[ClientHalf]"]
+    """Each half is a class, or `module:Class` so that only the side that runs it imports it."""
+    referee: ClassVar["str | type[Referee] | None"] = None
+    headline: ClassVar[tuple[str, ...]] = ()
+    """The metrics that the progress bar shows, and that the report shows first."""
+    adjustable: ClassVar[tuple[str, ...]] = (
+        "rounds",
+        "threads",
+        "evaluate_every",
+        "checkpoint_seconds",
+        "state_memory_mb",
+        "deadline_seconds",
+        "quorum",
+        "tensorboard",
+        "device",
+        "gpus_per_worker",
+        "ray_address",
+    )
+    """The keys that `resume` may change."""
+
+    workload: str = "supervised"
+    """What the federation does."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Every random draw derives from it."""
+    rounds: int = Field(20, ge=1)
+    """How many rounds to run."""
+    evaluate_every: int = Field(1, ge=1)
+    """Rounds between evaluations. The last round is always evaluated."""
+    checkpoint_seconds: float = Field(5.0, ge=0)
+    """The least time between checkpoints; 0 writes one every round."""
+    state_memory_mb: int = Field(1024, ge=0)
+    """Client state past this much memory spills to disk."""
+    deadline_seconds: float | None = Field(None, gt=0)
+    """On real machines: a client that takes longer to answer is dropped from that round."""
+    quorum: int | None = Field(None, ge=1)
+    """With fewer valid clients in a round the run stops, resumable. By default, 1."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where clients train. `auto` takes a GPU if the worker has one."""
+    gpus_per_worker: float | None = Field(None, ge=0, le=1)
+    """Under the ray engine. By default the workers share the GPUs evenly."""
+    ray_address: str | None = None
+    """A Ray cluster for the ray engine to join. By default it starts its own."""
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, into the run folder."""
+    threads: int = Field(1, ge=1, le=1024)
+    """PyTorch threads in each process. More help only large models."""
+
+    @classmethod
+    def defaults(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        """Defaults that depend on what the user wrote, which is not validated yet.
+
+        Built-in parts already stand in `raw` under their short names.
+        """
+        return {}
+
+    @property
+    def population(self) -> int:
+        """The number of clients."""
+        raise NotImplementedError
+
+    def parts(self) -> dict[str, Settings]:
+        return {key: part for key, part in self if isinstance(part, Settings)}
+
+    def part_traits(self) -> list[Traits]:
+        """What the workload and each of its parts need and rule out."""
+        parts = self.parts() | {"workload": self}
+        return [Traits(key, part.needs(), part.rules_out()) for key, part in parts.items()]
+
+    def ruled_out(self, wanted: Property) -> str | None:
+        """How a part takes this property away, if one does."""
+        return next(filter(None, (part.rules_out.get(wanted) for part in self.part_traits())), None)
+
+    def round_limit(self) -> int:
+        """The most rounds that the run plays."""
+        return self.rounds
+
+    def clients_in_round(self) -> int:
+        """How many clients a round asks, on average."""
+        return self.population
+
+    def rows_behind(self, answer: Reply, scoring: bool) -> float:
+        """For a site's min-count: the rows on which an answer rests, or 0 if it does not tell."""
+        return 0 if answer.weight == 1 else answer.weight  # a weight of 1 stands for a vote
+
+    def open_server(self) -> "ServerHalf":
+        return _resolve(self.server_half)(self)
+
+    def open_clients(self, node: "Node") -> "ClientHalf":
+        return _resolve(self.client_half)(self, node)
+
+    def open_referee(self) -> "Referee":
+        return _resolve(self.referee or Referee)(self)
+
+
+def _resolve(half: str | type) -> Any:
+    return registry.load(half) if isinstance(half, str) else half
+
+
+E = TypeVar("E", bound=Experiment)
+
+
+@dataclass
+class Call:
+    """Run the step of this name on these clients, and sum or gather their updates."""
+
+    step: str
+    clients: Sequence[int]
+    payload: Tree = None
+    """Sent to every client of the call."""
+    each: Mapping[int, Tree] = field(default_factory=dict)
+    """Sent to one client alone."""
+    gather: bool = False
+    """Return updates one by one. Otherwise each node sums its own."""
+    shapes: Shapes | None = None
+    """The tensors that an update must hold. A sum without it follows the first update."""
+    quorum: int = 1
+    """With fewer accepted clients the run stops, resumable."""
+    read_only: bool = False
+    """It only scores: no client's state changes, and it counts in neither updates nor bytes."""
+    divide: "Callable[[Call], list[Call]] | None" = None
+    """Makes it several calls in the one exchange, for groups of clients that need different
+    payloads. Each is checked by its own `shapes`, and has its own reply in `Reply.parts`."""
+    counts_as_update: bool = True
+    """False for answers that `client_updates` must not count, such as keys."""
+
+    def pieces(self) -> list["Call"]:
+        """The calls that this one is sent as."""
+        return self.divide(self) if self.divide else [self]
+
+    def joined(self, replies: list[Reply]) -> Reply:
+        """The reply to this call, from those to its pieces."""
+        return Reply.joined(replies, add=self.shapes is None) if self.divide else replies[0]
+
+
+class Federation(Protocol):
+    """The clients, as the server half sees them."""
+
+    round: int
+    """The round under way, from 1."""
+    simulated: bool
+    """Only then may secret randomness derive from the seed."""
+    folder: Path | None
+    """The run folder, unless the run is in memory."""
+
+    def call(self, call: Call) -> Reply:
+        """One exchange: a message to each node that hosts a client of the call."""
+
+    def note(self, text: str) -> None:
+        """Tell the user something, once."""
+
+
+class FederationWrapper:
+    """A `Federation` around another. Override `call`; all else is forwarded."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+
+    def call(self, call: Call) -> Reply:
+        return self.inner.call(call)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+
+class ServerHalf(ABC, Generic[E]):
+    """What coordinates a workload. All that changes from round to round is in `state`."""
+
+    last_round_is_partial = False
+    """Whether a longer run would have played the last round differently, and so replays it."""
+    runs_training: ClassVar[bool] = False
+    """Whether its rounds are fedlab's own rounds of training, which a clock can time."""
+
+    def __init__(self, experiment: E) -> None:
+        self.experiment = experiment
+
+    def agree(self, descriptions: list[Tree]) -> Tree:
+        """From what each node says of its data, what all must know before round 1."""
+        return None
+
+    def prepare(self, agreed: Tree) -> None:
+        """Build whatever depends on the agreement."""
+
+    @abstractmethod
+    def start(self) -> Tree:
+        """The state before round 1."""
+
+    @abstractmethod
+    def round(self, state: Tree, federation: Federation) -> tuple[Tree, Metrics]:
+        """The next state and this round's metrics. It must not change `state` in place."""
+
+    def total_rounds(self) -> int:
+        return self.experiment.round_limit()
+
+    def is_done(self, state: Tree) -> bool:
+        """Whether to stop before the last round."""
+        return False
+
+    def evaluation(self, state: Tree) -> Call | None:
+        """A call that scores `state`. It rides on the next exchange, and changes no client."""
+        return None
+
+    def scores(self, reply: Reply) -> Metrics:
+        """The metrics in the reply to `evaluation`."""
+        return reply.metrics
+
+    def model(self, state: Tree) -> Mapping[str, Tensor]:
+        """The content of model.safetensors."""
+        return {}
+
+    def finish(self, state: Tree, federation: Federation, folder: Path) -> Metrics:
+        """Write the workload's own files, and return metrics that exist only at the end."""
+        return {}
+
+
+class Referee(Generic[E]):
+    """In simulation only: an onlooker that may read what no party has, such as the truth.
+
+    It sees the server's state, and nothing that it learns flows back into the run.
+    """
+
+    def __init__(self, experiment: E) -> None:
+        self.experiment = experiment
+
+    def score(self, state: Tree) -> Metrics:
+        """More metrics for the round that led to `state`."""
+        return {}
+
+    def finish(self, state: Tree, folder: Path) -> Metrics:
+        """Write its own files, and return metrics that exist only at the end."""
+        return {}
+
+
+@dataclass
+class Node:
+    """What a client half knows of the machine that it runs on."""
+
+    config: Mapping[str, Any]
+    """The node's own configuration, which no message can change."""
+    simulated: bool
+    """Only then may secrets derive from the seed."""
+    folder: Path | None = None
+    """On a real machine: the site's own folder for this run."""
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        """Tell the user something, once."""
+        self.notes.append(text)
+
+
+@dataclass
+class Request:
+    """A call, as the node that hosts `clients` sees it."""
+
+    round: int
+    clients: list[int]
+    payload: Tree
+    each: Mapping[int, Tree]
+    state_of: Callable[[int], Tree]
+    """A client's last accepted state, or None. It must not be changed in place."""
+
+
+@dataclass
+class Client:
+    """A call, as one client sees it."""
+
+    id: int
+    round: int
+    payload: Tree
+    own: Tree
+    """Its entry in the call's `each`."""
+    state: Tree
+    """Its last accepted state, or None. Assign a new value to remember something."""
+    seed: int
+
+    def generator(self, purpose: str) -> np.random.Generator:
+        """Randomness for this client and round. The server can repeat it, so it hides nothing."""
+        return randomness.generator(self.seed, purpose, self.id, self.round)
+
+
+Step = TypeVar("Step", bound=Callable[[Any, Client], Update])
+ShardStep = TypeVar("ShardStep", bound=Callable[[Any, Request], Iterable[StackedUpdates | Dropped]])
+
+
+def step(method: Step) -> Step:
+    """Let the server call this method of a `ClientHalf`, once for each client."""
+    method.serves = "client"  # type: ignore[attr-defined]
+    return method
+
+
+def shard_step(method: ShardStep) -> ShardStep:
+    """Like `step`, but called once for all of a node's clients, which it may batch."""
+    method.serves = "shard"  # type: ignore[attr-defined]
+    return method
+
+
+class ClientHalf(Generic[E]):
+    """What runs beside the data. It may cache, but only a client's state outlives a message."""
+
+    runs_training: ClassVar[bool] = False
+    """Whether it trains with fedlab's own learner, whose uploads pass through the transforms."""
+
+    def __init__(self, experiment: E, node: Node) -> None:
+        self.experiment = experiment
+        self.node = node
+
+    def describe(self, shard: range) -> Tree:
+        """What the server needs to know about these clients before round 1."""
+        return None
+
+    def prepare(self, agreed: Tree) -> None:
+        """Build whatever depends on the agreement."""
+
+
+def find_step(half: ClientHalf, name: str) -> Any:
+    """The method of this name, if it is marked as one that the server may call."""
+    method = getattr(half, name, None)
+    if getattr(method, "serves", None) is None:
+        raise RunError(f"{type(half).__name__} has no step '{name}'")
+    return method

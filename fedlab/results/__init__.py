@@ -1,0 +1,1 @@
+"""Reads a run back: its metrics, its model and its policy."""

@@ -1,0 +1,71 @@
+"""A run folder, read back."""
+
+import json
+import tomllib
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from fedlab.core import InputError
+from fedlab.core.scoring import CLIENTS_FILE, PLOTS_FILE
+from fedlab.protocol.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+@dataclass(frozen=True)
+class Results:
+    """What a run has left in its folder."""
+
+    folder: Path
+    status: str
+    """finished, failed or interrupted."""
+    metrics: dict[str, float]
+    """The final metrics."""
+    history: list[dict[str, float]] = field(repr=False)
+    """The lines of metrics.jsonl."""
+    summary: dict[str, Any] = field(repr=False)
+    config: dict[str, Any] = field(repr=False)
+    elapsed_s: dict[float, float] = field(repr=False)
+    """For each round, the seconds from the start of round 1 to its end."""
+    clients: list[dict[str, Any]] = field(repr=False)
+    """Each client's final scores, if the workload gives them."""
+    plots: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """The figures of the experiment's `metrics`, as numbers."""
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The global model."""
+        return RunFolder(self.folder).read_model()
+
+    def frame(self) -> "DataFrame":
+        """One row for each round, with its metrics and `elapsed_s`."""
+        from pandas import DataFrame
+
+        return DataFrame(self.timed_history())
+
+    def timed_history(self) -> list[dict[str, float]]:
+        times = {round: {"elapsed_s": seconds} for round, seconds in self.elapsed_s.items()}
+        return [line | times.get(line["round"], {}) for line in self.history]
+
+
+def load(folder: str | PathLike[str]) -> Results:
+    """The results in a run folder."""
+    run = RunFolder.open(folder)
+    summary = run.read_summary()
+    status = summary.get("status", "interrupted")
+    # An extended run that has not finished yet still has the scores of its earlier end.
+    scored = status == "finished" and (run.path / CLIENTS_FILE).exists()
+    drawn = status == "finished" and (run.path / PLOTS_FILE).exists()
+    try:
+        config = tomllib.loads(run.config.read_text(encoding="utf-8"))
+        clients = json.loads((run.path / CLIENTS_FILE).read_bytes()) if scored else []
+        plots = json.loads((run.path / PLOTS_FILE).read_bytes()) if drawn else []
+    except ValueError as error:
+        raise InputError(f"{run.path} has a damaged file: {error}.") from None
+    times = {line["round"]: line["elapsed_s"] for line in run.read_times()}
+    metrics, history = summary.get("metrics", {}), run.read_metrics()
+    return Results(run.path, status, metrics, history, summary, config, times, clients, plots)

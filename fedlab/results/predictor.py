@@ -1,0 +1,82 @@
+"""The model that a supervised run has learnt, applied to rows."""
+
+import shlex
+from collections.abc import Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fedlab.core import InputError, SupervisedExperiment, suggest
+from fedlab.data.files import read_column, read_inputs
+from fedlab.data.rows import select
+from fedlab.protocol.config import load_experiment
+from fedlab.protocol.run_folder import RunFolder
+from fedlab.workloads.bandit.saved import POLICY_FILE
+
+from .trained import TrainedModel
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+BLOCK_ROWS = 4096
+
+
+class Trained(TrainedModel):
+    """A finished run's model, with its schema and its task."""
+
+    def __init__(self, folder: str | PathLike[str]) -> None:
+        run = RunFolder.open(folder)
+        experiment = load_experiment(run.config)
+        if not isinstance(experiment, SupervisedExperiment):
+            hint = " Use fedlab.load_policy." if (run.path / POLICY_FILE).exists() else ""
+            raise InputError(f"{run.path} holds a {experiment.workload} run, not a model.{hint}")
+        super().__init__(run, experiment)
+        self.experiment, self.task = experiment, experiment.task_for(self.schema)
+
+    @torch.no_grad()
+    def outputs(self, inputs: Any, client: int | None = None) -> Tensor:
+        """Those of the global model, or of the model that this client uses."""
+        self.load(client)
+        blocks = torch.arange(inputs.shape[0]).split(BLOCK_ROWS)
+        return torch.cat([self.network(select(inputs, block)) for block in blocks])
+
+    def client_named(self, name: str | int | None) -> int | None:
+        """A client by its name or its number. None stands for the global model."""
+        names, population = self.schema.client_names, self.experiment.population
+        if name is None and self.network.shared != self.network.names:
+            raise InputError(
+                "each client of this run has its own model. "
+                f"Name one, as in --client {shlex.quote(names[0]) if names else 0}."
+            )
+        if isinstance(name, str) and name in names:
+            return names.index(name)
+        if name is None or (str(name).isdecimal() and int(name) < population):
+            return None if name is None else int(name)
+        hint = suggest(str(name), names) if names else f"They go from 0 to {population - 1}."
+        raise InputError(f"there is no client '{name}'. {hint}")
+
+
+def predict(
+    folder: str | PathLike[str],
+    rows: "str | PathLike[str] | DataFrame",
+    *,
+    client: str | int | None = None,
+    keep: Sequence[str] = (),
+) -> "DataFrame":
+    """A finished run's predictions for the rows of a file or a data frame, in their order.
+
+    The rows need the columns that the model was trained on, but no label. `client` picks a
+    personal model, by name or number. `keep` names columns to copy, such as an identifier.
+    """
+    from pandas import DataFrame
+
+    trained = Trained(folder)
+    chosen, schema, source = trained.client_named(client), trained.schema, trained.experiment.data
+    outputs = trained.outputs(read_inputs(rows, schema, source), chosen)
+    columns = trained.task.predictions(outputs, schema)
+    names = [keep] if isinstance(keep, str) else keep
+    # A regression's prediction has the name of its target, which may be kept too.
+    kept = {n + " (given)" * (n in columns): read_column(rows, n, source) for n in names}
+    return DataFrame(kept | columns, index=rows.index if isinstance(rows, DataFrame) else None)

@@ -1,0 +1,7 @@
+"""What both halves of secure aggregation share."""
+
+NAMES = {
+    "secure_aggregation": {
+        "bonawitz": ".pairwise:PairwiseMasking",
+    },
+}

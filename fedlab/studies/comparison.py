@@ -1,0 +1,65 @@
+"""The report of several runs: a page, a table in three formats, and figures."""
+
+import re
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+
+from fedlab.core import InputError, suggest
+from fedlab.protocol.run_folder import RunFolder
+from fedlab.report.chart import swatch
+from fedlab.report.figures import write_figures
+from fedlab.report.markup import bullets, charts, remark, spread_charts, table, write_page
+from fedlab.report.tables import write_tables
+
+from .variants import Variants
+
+
+def write_comparison(study: Variants, folder: Path, metrics: Sequence[str]) -> Path:
+    known = study.metric_names()
+    for metric in metrics:
+        if metric not in known:
+            raise InputError(f"no finished run has the metric '{metric}'. {suggest(metric, known)}")
+    if not known:
+        raise InputError(f"no run has finished with a metric. {' '.join(study.problems()[:1])}")
+    prepare_folder(folder)
+    groups = {variant.label: variant.finished for variant in study.variants}
+    leading, ordered = metrics or known[:1], list(dict.fromkeys([*metrics, *known]))
+    for metric in leading:
+        write_figures(groups, metric, folder / re.sub(r"[^\w-]", "_", metric)[:100])
+    header, *rows = cells = study.cells(metrics)
+    write_tables(folder / "table", study.records(), cells)
+    legend = "".join(
+        f"<span>{swatch(style)}{escape(label)}</span>"
+        for style, (label, runs) in enumerate(groups.items())
+        if runs
+    )
+    body = f"""
+{table("Final metrics", rows, header)}
+{bullets("Left out", study.problems())}
+<h2>Curves</h2>{remark("Over the rounds that all seeds have played.")}
+<div><div class="legend">{legend}</div>{charts(groups, ordered, len(leading))}</div>
+{spread_charts(groups, ordered)}
+{_transposed("All final metrics", study.cells(ordered))}
+{_transposed("Settings that differ", study.differences())}
+{table("Settings in common", study.common_settings().items())}"""
+    subtitle = f"{len(study.runs)} runs · means over seeds, ± one standard deviation"
+    write_page(folder / "report.html", study.folder.name, subtitle, body)
+    return folder / "report.html"
+
+
+def prepare_folder(folder: Path) -> None:
+    if RunFolder(folder).config.exists():
+        raise InputError(f"{folder} holds a run, with a report of its own. Choose another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot create {folder}: {error.strerror}.") from None
+
+
+def _transposed(heading: str, cells: Sequence[Sequence[str]]) -> str:
+    """A column for each variant, while they are fewer than the other columns."""
+    if len(cells[0]) == 1:
+        return ""
+    header, *rows = zip(*cells, strict=True) if len(cells) < len(cells[0]) else cells
+    return table(heading, rows, header)

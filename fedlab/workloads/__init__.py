@@ -1,0 +1,16 @@
+"""The settings of the platform's workloads, and what their two halves share."""
+
+NAMES = {
+    "workload": {
+        "supervised": "fedlab.core:SupervisedExperiment",
+        "bandit": ".bandit.experiment:BanditExperiment",
+        "logs": ".bandit.offline:LogsExperiment",
+        "graph-matching": ".matching.experiment:MatchingExperiment",
+    },
+    "environment": {
+        "linear": ".bandit.linear:LinearEnvironment",
+    },
+    "data": {
+        "log": ".bandit.log:Log",
+    },
+}

@@ -1,0 +1,144 @@
+"""The bandit workload's settings, with defaults that work under every strategy."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from fedlab.core import (
+    DataSource,
+    Environment,
+    InputError,
+    LearningExperiment,
+    Reply,
+    Strategy,
+    default_table,
+    natural_clients,
+)
+from fedlab.core.learning import server_optimizer_defaults
+from fedlab.protocol.config import merge, table
+
+from .saved import inherited
+from .settings import Bandit
+
+PAPER = {
+    "bandit": {
+        "gamma": 7000.0,
+        "max_epoch": 4096,
+        "memory": "last-epoch",
+        "loss": "squared",
+        "unit_rows": False,
+    },
+    "train": {"lr": 0.1, "batch_size": 128},
+    "model": {"name": "mlp"},
+    "strategy": {"name": "fedavg"},
+}
+DEFAULT = {
+    "train": {"batch_size": 256},
+    "model": {"name": "linear"},
+    "strategy": {"name": "fedadagrad"},
+}
+
+# (local rate, server rate) by server optimizer. An arm gets 1/K of each batch and a rare reward,
+# so a logistic model's gradient is small and its rates are large. Other models diverge at those.
+RATES = {
+    "logistic": {"sgd": (200.0, 1.0), "adagrad": (10.0, 1.0), "adam": (10.0, 0.3)},
+    "network": {"sgd": (3.0, 1.0), "adagrad": (1.0, 0.1), "adam": (1.0, 0.05)},
+    "squared": {"sgd": (0.5, 1.0), "adagrad": (0.5, 0.1), "adam": (0.5, 0.1)},
+}
+
+
+class BanditExperiment(LearningExperiment):
+    """Agents explore by inverse gap weighting, and learn one reward model together (FedIGW)."""
+
+    server_half = "fedlab.server.bandit.online:BanditServer"
+    client_half = "fedlab.clients.bandit.agents:Agents"
+    headline = ("mean_reward", "test_precision_at_1", "mean_regret", "epsilon")
+    plays_arms = True
+    adjustable: ClassVar[tuple[str, ...]] = (
+        *LearningExperiment.adjustable,
+        "bandit.horizon",
+        "bandit.warm_start",
+    )
+
+    rounds: int | None = Field(None, ge=1)  # type: ignore[assignment]
+    """Stop after this many epochs, even before bandit.horizon."""
+    evaluate_every: int = Field(10, ge=1)
+    """Rounds between evaluations. The last round is always evaluated."""
+    bandit: Bandit = default_table()
+    data: DataSource | None = None
+    """Labelled rows as the environment: the reward is 1 if the row has the played label."""
+    environment: Environment | None = None
+    """In place of data: a simulator."""
+
+    @model_validator(mode="after")
+    def _one_environment(self) -> Self:
+        if self.data and self.environment:
+            raise ValueError(
+                "[data] and [environment] both say where contexts come from. Keep one."
+            )
+        return self
+
+    def round_limit(self) -> int:
+        return min(self.rounds or self.bandit.epochs, self.bandit.epochs)
+
+    def rows_behind(self, answer: Reply, scoring: bool) -> float:
+        counts = super().rows_behind(answer, scoring), answer.metrics.get("interactions", 0)
+        return min(filter(None, counts), default=0)
+
+    @classmethod
+    def defaults(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        paper = table(raw, "bandit").get("preset") == "paper"
+        defaults = merge(PAPER if paper else DEFAULT, {"clients": {"partition": "shared"}})
+        if "environment" not in raw:
+            defaults = merge(defaults, natural_clients(raw)) | {"data": {}}
+        else:
+            with suppress(InputError):  # validation reports it, with the key
+                chosen = Environment.chosen_by(table(raw, "environment"))[1]
+                defaults = merge(defaults, chosen.defaults)
+        defaults = merge(defaults, inherited(raw, "bandit", "warm_start", ["loss", "unit_rows"]))
+        if not paper:
+            return with_tuned_rates(defaults, raw, "bandit")
+        wanted = merge(defaults, raw)
+        defaults["server_optimizer"] = server_optimizer_defaults(wanted)
+        return merge(_paper_defaults(wanted), defaults)
+
+
+def with_tuned_rates(defaults: dict[str, Any], raw: Mapping[str, Any], rule: str) -> dict[str, Any]:
+    """`rule` is the key of the table that names the loss."""
+    wanted = merge(defaults, raw)
+    server = {"server_optimizer": server_optimizer_defaults(wanted)}
+    return merge(_tuned_defaults(wanted, rule), defaults | server)
+
+
+def _paper_defaults(wanted: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "model": {"hidden": [256, 256]} if table(wanted, "model").get("name") == "mlp" else {},
+        "strategy": {"mu": 0.02} if table(wanted, "strategy").get("name") == "fedprox" else {},
+    }
+
+
+def _tuned_defaults(wanted: Mapping[str, Any], rule: str) -> dict[str, Any]:
+    linear = table(wanted, "model").get("name") == "linear"
+    squared = table(wanted, rule).get("loss") == "squared"
+    server = merge(server_optimizer_defaults(wanted), table(wanted, "server_optimizer"))
+    rates = RATES["squared" if squared else "logistic" if linear else "network"]
+    optimizer = "adam" if server["name"] == "yogi" else str(server["name"])
+    lr, server_lr = rates.get(optimizer, rates["adagrad"])
+    if server.get("momentum"):
+        lr /= 4
+    defaults: dict[str, Any] = {"train": {"lr": lr}}
+    if "epochs" not in table(wanted, "train") or "steps" in table(wanted, "train"):
+        defaults["train"]["steps"] = 10
+    if linear:
+        defaults["model"] = {"start_bias": 0.0 if squared else -4.0}
+    if optimizer in rates:
+        defaults["server_optimizer"] = {"lr": server_lr} | (
+            {"tau": 1e-4} if optimizer != "sgd" else {}
+        )
+    # A pull toward the global model is stable only while its strength times the rate is small.
+    with suppress(InputError):  # validation reports it, with the key
+        if strength := Strategy.chosen_by(table(wanted, "strategy"))[1].proximal_setting:
+            defaults["strategy"] = {strength: 0.02 / lr}
+    return defaults

@@ -1,0 +1,1 @@
+"""What both halves of the supervised workload share. Its settings are public, in fedlab.core."""

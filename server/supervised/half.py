@@ -1,0 +1,196 @@
+"""The server half of the supervised workload, with validation and early stopping."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fedlab.core import (
+    Call,
+    Federation,
+    InputError,
+    Metrics,
+    Reply,
+    Rows,
+    SupervisedExperiment,
+    Tensors,
+    Tree,
+    generator,
+    seeded_torch,
+    suggest,
+    write_plots,
+)
+from fedlab.core.scoring import CLIENTS_FILE, EarlyStopping, Scores
+from fedlab.data.sensitive import groups_of
+from fedlab.protocol.run_folder import write_atomically
+from fedlab.workloads.supervised.scorer import Scorer
+
+from ..training.half import LearningServer, released
+from ..training_round import LearningState
+
+MAX_SCORED_CLIENTS = 1000
+
+
+class SupervisedServer(LearningServer[SupervisedExperiment]):
+    """The server half of supervised learning, to subclass or to wrap.
+
+    With early stopping, `state["best"]` holds the best model so far, its round and scores.
+    """
+
+    def agree(self, descriptions: list[Tree]) -> Tree:
+        validators = sorted(client for node in descriptions for client in node["validators"])
+        return super().agree(descriptions) | {"validators": validators}
+
+    def prepare(self, agreed: Tree) -> None:
+        super().prepare(agreed)
+        experiment = self.experiment
+        self._task, self._validators = experiment.task_for(self.schema), agreed["validators"]
+        self._scorer = Scorer(self._task, experiment.metrics, self.schema)
+        self._pool_always = self._pool_validation = experiment.evaluation.pooled == "always"
+        self._withheld = False
+        if stopping := experiment.early_stopping:
+            self._pool_validation |= self._check(stopping)
+            # A longer run would not validate this round.
+            self.last_round_is_partial = experiment.rounds % experiment.evaluate_every > 0
+
+    def round(self, state: Tree, federation: Federation) -> tuple[Tree, Metrics]:
+        if federation.round == 1 and self.experiment.model.starts_from_data:
+            state = state | {"model": self._started_from_data(state["model"], federation)}
+        state, reply = self.train(state, federation, "train")
+        metrics = self.round_metrics(state, reply)
+        experiment, round = self.experiment, federation.round
+        stopping = experiment.early_stopping
+        due = round % experiment.evaluate_every == 0 or (stopping and round == experiment.rounds)
+        if not (self._validators and due):
+            return state, metrics
+        call = self._scoring_split("validation", released(state), self._pool_validation)
+        scores = self.scores(federation.call(call))
+        return (_watch(state, stopping, round, scores) if stopping else state), metrics | scores
+
+    def is_done(self, state: Tree) -> bool:
+        return state.get("stopped", False) or super().is_done(state)
+
+    def evaluation(self, state: Tree) -> Call | None:
+        return (
+            self._scoring_split("test", released(state), self._pool_always)
+            if self._testers
+            else None
+        )
+
+    def scores(self, reply: Reply) -> Metrics:
+        withheld = Scores.of(reply.metrics).withheld
+        self._withheld |= bool(withheld)
+        return super().scores(reply) | self._scorer.pooled(reply.total, withheld)
+
+    def model(self, state: Tree) -> Mapping[str, Tensor]:
+        return super().model(state.get("best", state))
+
+    def finish(self, state: Tree, federation: Federation, folder: Path) -> Metrics:
+        """The metrics of the model that the run leaves."""
+        final, best = super().finish(state, federation, folder), state.get("best")
+        model, pooled = released(best or state), self.experiment.evaluation.pooled
+        if best:
+            final |= best["scores"] | {"best_round": best["round"]}
+            federation.note(f"Early stopping keeps the model of round {best['round']}.")
+        elif self._validators and self.experiment.rounds % self.experiment.evaluate_every:
+            final |= self.scores(federation.call(self._scoring_split("validation", model, False)))
+        if self._testers and (best or pooled == "last" or self.experiment.metrics):
+            reply = federation.call(self._scoring_split("test", model, pooled != "never"))
+            final |= self.scores(reply)
+            if self.experiment.metrics:
+                write_plots(
+                    folder, self._scorer.plots(reply.total, Scores.of(reply.metrics).withheld)
+                )
+        elif self.experiment.metrics:
+            federation.note("The metrics need test rows. Set data.test_fraction=0.2.")
+        if self._testers and self.experiment.evaluation.by_client != "none":
+            clients = self._score_each(model, federation)
+            write_atomically(folder / CLIENTS_FILE, json.dumps(clients).encode())
+        if self._withheld:
+            federation.note("Some metrics are left out: they need counts under a site's min-count.")
+        if pooled != "never":
+            for text in self._task.report_notes(self.schema):
+                federation.note(text)
+        return final
+
+    def _payload(self, state: LearningState, cohort: list[int], federation: Federation) -> Tree:
+        payload, penalty = super()._payload(state, cohort, federation), self.experiment.penalty
+        is_global = penalty and penalty.scope == "global" and penalty.acts_in(federation.round)
+        if is_global and len(cohort) > 1 and self.network.shared:
+            payload["cohort_means"] = _row_means(cohort, {"model": state["model"]}, federation)
+        return payload
+
+    def _started_from_data(self, model: Tensors, federation: Federation) -> Tensors:
+        network, means = self.network, Tensors()
+        if self.experiment.may_tally and not network.kept:
+            means = _row_means(self._draw(federation), {}, federation)
+        if not means:
+            federation.note("Sums over training rows are not shared, so the model starts without.")
+            return model
+        network.load(model)
+        self.experiment.model.apply_start_statistics(network.module, means)
+        return network.read().only(network.shared)
+
+    def _scoring_split(self, split: str, model: Tensors, pooled: bool) -> Call:
+        clients = self._testers if split == "test" else self._validators
+        statistics = {"statistics": "summed"} if pooled else {}
+        return self._scoring("evaluate", clients, model, split=split, **statistics)
+
+    def _score_each(self, model: Tree, federation: Federation) -> list[dict[str, object]]:
+        experiment, clients, names = self.experiment, self._testers, self.schema.client_names
+        if len(clients) > MAX_SCORED_CLIENTS:
+            rng = generator(experiment.seed, "scored clients")
+            clients = rng.choice(clients, MAX_SCORED_CLIENTS, replace=False).tolist()
+            federation.note(f"The spread over clients is that of {len(clients):,} random ones.")
+        apart = {"statistics": "apart"} if experiment.evaluation.by_client == "all" else {}
+        call = replace(self._scoring("evaluate", clients, model, **apart), gather=True)
+        return [
+            {"client": client, "name": names[client] if names else str(client)}
+            | {"test_rows": round(update.weight)}
+            | Scores.of(update.metrics).client_means
+            for client, update in federation.call(call).each.items()
+        ]
+
+    def _check(self, stopping: EarlyStopping) -> bool:
+        """Refuse what cannot work, and say whether the watched metric needs statistics."""
+        if not self._validators:
+            raise InputError(
+                "early_stopping needs validation rows. Add data.validation_fraction=0.1."
+            )
+        schema, task = self.schema, self._task
+        one_class = schema.task == "classification"
+        targets = torch.zeros(2).long() if one_class else torch.zeros(2, len(schema.outputs))
+        try:
+            with torch.no_grad(), seeded_torch(self.experiment.seed, "trial"):
+                outputs = self.network.module.eval()(inputs := torch.zeros(2, *schema.shape))
+                means = ["loss", *task.metrics(outputs, targets)]
+                groups = torch.ones(2, len(groups_of(schema.sensitive)))
+                tables = self._scorer.statistics(outputs, Rows(inputs, targets, sensitive=groups))
+                pooled = list(self._scorer.numbers(tables))
+        except Exception:  # the nodes make the same trial, and explain what does not fit
+            return True
+        if (name := stopping.watched.removeprefix("validation_")) not in means + pooled:
+            raise InputError(
+                f"early_stopping.metric: this task has no '{name}'. {suggest(name, means + pooled)}"
+            )
+        return name in pooled
+
+
+def _row_means(cohort: list[int], payload: Tree, federation: Federation) -> Tensors:
+    reply = federation.call(Call("tally", cohort, payload, quorum=0))
+    return reply.mean if reply.weight else Tensors()
+
+
+def _watch(state: Tree, stopping: EarlyStopping, round: int, scores: Metrics) -> Tree:
+    """The state with the best model so far, and with whether the patience has run out."""
+    if math.isnan(merit := stopping.merit(scores)):
+        return state
+    if "best" not in state or merit > stopping.merit(state["best"]["scores"]):
+        state = state | {"best": {"model": released(state), "round": round, "scores": scores}}
+    if "gain" not in state or merit > state["gain"]["merit"] + stopping.min_delta:
+        state = state | {"gain": {"merit": merit, "round": round}}
+    return state | {"stopped": round - state["gain"]["round"] >= stopping.patience}

@@ -1,0 +1,1 @@
+"""A round of training, as the server plays it."""

@@ -1,0 +1,235 @@
+"""A strategy's server half. A round is: draw, exchange, aggregate, step."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from fedlab.base.tensors import is_finite
+from fedlab.core import (
+    Aggregate,
+    Call,
+    Federation,
+    Groups,
+    InputError,
+    LearningExperiment,
+    Metrics,
+    Reply,
+    RunError,
+    Scene,
+    Schema,
+    ServerHalf,
+    Tensors,
+    Tree,
+    agree_on_schema,
+    generator,
+)
+from fedlab.core.model import Network
+from fedlab.core.scoring import Scores
+from fedlab.core.transform import checked_transforms
+from fedlab.plugins import registry
+from fedlab.plugins.compatibility import Traits
+from fedlab.protocol.updates import shapes_of
+
+from ..clock.devices import Devices
+from ..clock.rounds import ClockOption
+from ..training_round import LearningState, RoundOption, TrainingRound
+from .transforms import ServerTransforms
+
+L = TypeVar("L", bound=LearningExperiment)
+
+
+class LearningServer(ServerHalf[L]):
+    """Its state is a `LearningState`."""
+
+    runs_training = True
+
+    _divide: Callable[[Call], list[Call]] | None = None
+    """For `Call.divide`, if clients hold different parts of the model."""
+
+    def agree(self, descriptions: list[Tree]) -> Tree:
+        experiment, self._nodes = self.experiment, len(descriptions)
+        schema = agree_on_schema([node["census"] for node in descriptions])
+        agreed = {
+            "schema": schema.to_tree(),
+            "weight": sum(node["weight"] for node in descriptions),
+            "testers": sorted(client for node in descriptions for client in node["testers"]),
+        }
+        if experiment.clock:
+            self._rows = _rows_by_client(descriptions, experiment.population)
+            self._devices = Devices(experiment.clock, experiment.seed, schema.client_names)
+            agreed["trace"] = self._devices.digest()
+        return agreed
+
+    def prepare(self, agreed: Tree) -> None:
+        experiment = self.experiment
+        self.schema = Schema.from_tree(agreed["schema"])
+        self.network = Network(experiment.model, self.schema, experiment.strategy, experiment.seed)
+        self._weight, self._testers = agreed["weight"], agreed["testers"]
+        self._scene = Scene(experiment, self.schema, self.network)
+        self._shapes = shapes_of(self._scene.like)
+        checked_transforms(self._scene, *self._traits())
+        self._transforms = ServerTransforms(
+            self._scene, self._client_scenes(), self._weight, self._nodes
+        )
+        self._options: list[RoundOption] = []
+        if experiment.clock:
+            sent = self._transforms.upload_bytes()
+            self._options.append(ClockOption(experiment, self._devices, self._training_rows, sent))
+        if self._transforms.by_table:
+            self._options.append(self._transforms)
+        if foreign := experiment.strategy.round_option:
+            self._options.append(registry.load(foreign)(self))
+
+    def start(self) -> Tree:
+        x = self.network.initial.only(self.network.shared_parameters)
+        state: LearningState = {
+            "model": self.network.initial.only(self.network.shared),
+            "server": Groups(self.experiment.strategy.server_variables(x)).flat(),
+            "optimizer": Groups(self.experiment.server_optimizer.start(x)).flat(),
+        }
+        for option in self._options:
+            state |= option.start()
+        return state
+
+    def train(
+        self, state: Tree, federation: Federation, step: str, **extra: Tree
+    ) -> tuple[Tree, Reply]:
+        """One round of the strategy. The clients' `step` ends in `Learner.train`."""
+        cohort = self._draw(federation)
+        payload = self._payload(state, cohort, federation) | extra
+        round = self._open(state, federation, Call(step, cohort, payload, shapes=self._shapes))
+        reply = round.call(round.training)
+        if not (reply.weight or round.may_be_empty):
+            raise RunError(f"Round {federation.round}: none of its clients has a row to train on.")
+        aggregate = self._aggregate(reply, round)
+        if aggregate.share:
+            state = state | self._step(state, aggregate, federation.round)
+        state = round.finish(state | {"line": {}})
+        state["line"] |= self._probe(released(state), federation)
+        return state, reply
+
+    def round_metrics(self, state: Tree, reply: Reply) -> Metrics:
+        """What `train` has to report. Privacy may have withheld the loss."""
+        loss = reply.metrics.get("train_loss")
+        return ({} if loss is None else {"train_loss": loss / reply.weight}) | state.get("line", {})
+
+    def cohort(self, round: int) -> list[int]:
+        """The round's clients, unless a sampler draws them."""
+        return self.experiment.clients.draw_cohort(self.experiment.seed, round)
+
+    def is_done(self, state: Tree) -> bool:
+        return any(option.is_done(state) for option in self._options)
+
+    def evaluation(self, state: Tree) -> Call | None:
+        return self._scoring("evaluate", self._testers, released(state)) if self._testers else None
+
+    def scores(self, reply: Reply) -> Metrics:
+        found = Scores.of(reply.metrics)
+        return Scores(
+            {name: total / reply.weight for name, total in found.sums.items()},
+            {name: total / len(reply.accepted) for name, total in found.client_means.items()},
+        ).to_metrics()
+
+    def model(self, state: Tree) -> Mapping[str, Tensor]:
+        return self.network.state_dict(released(state))
+
+    def finish(self, state: Tree, federation: Federation, folder: Path) -> Metrics:
+        self.schema.save(folder)
+        return {}
+
+    # The parts of a round
+
+    def _draw(self, federation: Federation) -> list[int]:
+        experiment = self.experiment
+        if experiment.sampler is None:
+            return self.cohort(federation.round)
+        # Sampling adds privacy only if nobody can work the cohort out.
+        if experiment.privacy and not federation.simulated:
+            return experiment.sampler.draw(np.random.default_rng(), self._scene)
+        rng = generator(experiment.seed, "cohort", federation.round)
+        return experiment.sampler.draw(rng, self._scene)
+
+    def _payload(self, state: LearningState, cohort: list[int], federation: Federation) -> Tree:
+        variables, unsent = Groups.from_flat(state["server"]), self.experiment.strategy.unsent
+        sent = Groups({name: group for name, group in variables.items() if name not in unsent})
+        return {"model": state["model"], "server": sent.flat()}
+
+    def _open(self, state: LearningState, federation: Federation, call: Call) -> TrainingRound:
+        round = TrainingRound(federation, replace(call, divide=self._divide))
+        for option in self._options:
+            round = option.wrap(round, state)
+        return round
+
+    def _aggregate(self, reply: Reply, round: TrainingRound) -> Aggregate:
+        aggregate = Aggregate(reply, round.mean(reply, self._scene), reply.weight / self._weight)
+        round.receive(aggregate)
+        return aggregate
+
+    def _step(self, state: LearningState, aggregate: Aggregate, round: int) -> LearningState:
+        mean, variables = Groups.from_flat(aggregate.mean), Groups.from_flat(state["server"])
+        delta = self.experiment.strategy.combine(mean, variables, aggregate.share)
+        return self._moved(state, delta, mean["buffers"], round) | {"server": variables.flat()}
+
+    def _moved(
+        self, state: LearningState, delta: Tensors, buffer_changes: Tensors, round: int
+    ) -> LearningState:
+        x = state["model"].only(self.network.shared_parameters)
+        optimizer = Groups.from_flat(state["optimizer"])
+        model = Tensors(self.experiment.server_optimizer.step(x, delta, optimizer))
+        if not all(map(is_finite, model.values())):
+            raise RunError(f"Round {round}: the model diverged. Lower the learning rates.")
+        # Buffers are statistics, not weights: an optimizer could drive a variance below zero.
+        for name, change in buffer_changes.items():
+            before = state["model"][name]
+            moved = before.double() + change
+            model[name] = (moved if before.is_floating_point() else moved.round()).to(before.dtype)
+        return {"model": model, "optimizer": optimizer.flat()}
+
+    def _probe(self, model: Tensors, federation: Federation) -> Metrics:
+        """The transforms' own metrics, such as a backdoor's success rate."""
+        round = federation.round
+        due = round % self.experiment.evaluate_every == 0 or round == self.total_rounds()
+        if not (self._transforms.score_rows and self._testers and due):
+            return {}
+        found = Scores.of(federation.call(self._scoring("probe", self._testers, model)).metrics)
+        return {
+            name.removeprefix("test_"): found.sums[name] / count
+            for name, count in found.counts.items()
+            if count and name.startswith("test_")
+        }
+
+    def _scoring(self, step: str, clients: list[int], model: Tensors, **options: Tree) -> Call:
+        payload = {"model": model, **options}
+        return Call(step, clients, payload, quorum=0, read_only=True, divide=self._divide)
+
+    # What a workload may tell
+
+    def _traits(self) -> list[Traits]:
+        """What this half needs and rules out."""
+        return []
+
+    def _client_scenes(self) -> list[Scene]:
+        """Client c trains the model of entry c mod n."""
+        return [self._scene]
+
+    def _training_rows(self, round: int) -> np.ndarray:
+        """For the clock: the rows that each client trains on."""
+        return self._rows
+
+
+def released(state: Tree) -> Tensors:
+    """The model to score and save. An aggregator may have repaired it."""
+    return state.get("released") or state["model"]
+
+
+def _rows_by_client(descriptions: list[Tree], population: int) -> np.ndarray:
+    if not all("sizes" in node for node in descriptions):
+        raise InputError("[clock] is for simulations. On real machines, use deadline_seconds.")
+    rows = np.empty(population, np.int64)
+    for index, node in enumerate(descriptions):
+        rows[index :: len(descriptions)] = node["sizes"]
+    return rows

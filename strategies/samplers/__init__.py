@@ -1,0 +1,10 @@
+"""Ways to draw a round's cohort."""
+
+NAMES = {
+    "sampler": {
+        "uniform": ".uniform:Uniform",
+        "poisson": ".uniform:Poisson",
+        "independent": ".weighted:Independent",
+        "cohorts": ".weighted:Cohorts",
+    },
+}

@@ -1,0 +1,29 @@
+"""Ways to draw a round's cohort."""
+
+import numpy as np
+
+from fedlab.core import Property, Sampler, Scene
+
+
+class Uniform(Sampler):
+    """Exactly clients.per_round clients, without replacement."""
+
+    def draw(self, rng: np.random.Generator, scene: Scene) -> list[int]:
+        clients = scene.experiment.clients
+        return rng.choice(clients.count, clients.per_round or clients.count, replace=False).tolist()
+
+
+class Poisson(Sampler):
+    """Each client independently, with probability clients.per_round / clients.count."""
+
+    def draw(self, rng: np.random.Generator, scene: Scene) -> list[int]:
+        # A binomial size and a uniform subset are the same law, at the cost of the cohort alone.
+        clients = scene.experiment.clients
+        size = rng.binomial(clients.count, (clients.per_round or clients.count) / clients.count)
+        return rng.choice(clients.count, size, replace=False).tolist()
+
+    def rules_out(self) -> dict[str, str]:
+        found = super().rules_out()
+        if type(self).draw is Poisson.draw:  # a subclass may follow another law
+            del found[Property.POISSON_COHORT]
+        return found

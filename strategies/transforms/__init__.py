@@ -1,1 +1,0 @@
-"""Steps on uploads that combine with any strategy."""

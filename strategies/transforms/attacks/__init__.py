@@ -1,1 +1,0 @@
-"""Simulated faulty clients, to measure defences against."""

@@ -1,1 +1,0 @@
-"""Smaller wire forms of a model's change."""
