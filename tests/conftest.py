@@ -32,7 +32,7 @@ def messages(monkeypatch):
     from fedlab.protocol import wire
     from fedlab.server.engines.local import LocalGrid
 
-    seen, deliver = [], LocalGrid.deliver
+    seen, deliver = [], LocalGrid.send_and_receive
 
     def recording(self, sent):
         replies = deliver(self, sent)
@@ -40,7 +40,7 @@ def messages(monkeypatch):
             seen.append((wire.read(request), None if reply.has_error() else wire.read(reply)))
         return replies
 
-    monkeypatch.setattr(LocalGrid, "deliver", recording)
+    monkeypatch.setattr(LocalGrid, "send_and_receive", recording)
     return seen
 
 

@@ -178,13 +178,10 @@ class Federation(Protocol):
 
 
 class FederationWrapper:
-    """A `Federation` around another. Override `call`; all else is forwarded."""
+    """A `Federation` around another. It forwards all that a subclass does not define."""
 
     def __init__(self, inner: Any) -> None:
         self.inner = inner
-
-    def call(self, call: Call) -> Reply:
-        return self.inner.call(call)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)

@@ -1,6 +1,5 @@
 """The part of Flower's `Grid` that fedlab's engines share."""
 
-from abc import abstractmethod
 from collections.abc import Iterable
 from itertools import count
 
@@ -11,6 +10,8 @@ _FIRST_NODE_ID = 2  # the server is 1
 
 
 class EngineGrid(Grid):
+    """A subclass adds `send_and_receive`."""
+
     def __init__(self, nodes: int) -> None:
         self.contexts = {
             _FIRST_NODE_ID + index: Context(
@@ -25,20 +26,11 @@ class EngineGrid(Grid):
         self._replies: dict[str, Message] = {}
         self._ids = map(str, count())
 
-    @abstractmethod
-    def deliver(self, messages: list[Message]) -> list[Message]:
-        """The reply to each message, in order."""
-
     def get_node_ids(self) -> Iterable[int]:
         return list(self.contexts)
 
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        return self.deliver(list(messages))
-
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        replies = {next(self._ids): reply for reply in self.deliver(list(messages))}
+        replies = {next(self._ids): reply for reply in self.send_and_receive(messages)}
         self._replies |= replies
         return list(replies)
 

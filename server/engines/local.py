@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from flwr.app import Message
@@ -21,5 +21,7 @@ class LocalGrid(EngineGrid):
         super().__init__(nodes)
         self._app = app
 
-    def deliver(self, messages: list[Message]) -> list[Message]:
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
         return [self._app(m, self.contexts[m.metadata.dst_node_id]) for m in messages]

@@ -1,6 +1,6 @@
 """The ray engine: a grid of long-lived actors, each keeping its shard's data and state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,7 +53,10 @@ class RayGrid(EngineGrid):
         self._class = ray.remote(Worker).options(**resources, scheduling_strategy="SPREAD")
         self._actors = {node: self._start(node) for node in self.contexts}
 
-    def deliver(self, messages: list[Message]) -> list[Message]:
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        messages = list(messages)
         replies: dict[int, Message] = {}
         attempts = [1] * len(messages)
         waiting = {self._actor(m).handle.remote(m): place for place, m in enumerate(messages)}

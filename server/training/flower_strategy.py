@@ -145,7 +145,10 @@ class ClientGrid(EngineGrid):
             )
         return sorted(self._train.clients)
 
-    def deliver(self, messages: list[Message]) -> list[Message]:
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        messages = list(messages)
         nodes = [message.metadata.dst_node_id for message in messages]
         if len(set(nodes)) < len(nodes) or not set(nodes) <= set(self._train.clients):
             raise RunError("the strategy must send at most one message to each node of its grid.")

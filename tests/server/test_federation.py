@@ -86,7 +86,7 @@ def test_state_follows_a_client_to_another_worker(run):
 
 def tamper(monkeypatch, change):
     """Let `change` rewrite the second node's answer in round 2."""
-    deliver = LocalGrid.deliver
+    deliver = LocalGrid.send_and_receive
 
     def tampering(self, messages):
         replies = deliver(self, messages)
@@ -96,7 +96,7 @@ def tamper(monkeypatch, change):
             replies[1] = wire.reply(answer, messages[1])
         return replies
 
-    monkeypatch.setattr(LocalGrid, "deliver", tampering)
+    monkeypatch.setattr(LocalGrid, "send_and_receive", tampering)
 
 
 @pytest.mark.parametrize(
@@ -119,13 +119,13 @@ def test_the_server_checks_a_nodes_sum_again(run, monkeypatch, change):
 
 def test_the_order_and_repetition_of_replies_change_no_bit(run, monkeypatch):
     settings = SMALL, {"model.name": AwkwardModel}
-    orderly, deliver, rng = run(*settings, workers=3), LocalGrid.deliver, random.Random(0)
+    orderly, deliver, rng = run(*settings, workers=3), LocalGrid.send_and_receive, random.Random(0)
 
     def shuffled(self, messages):
         replies = deliver(self, rng.sample(messages, len(messages))) * 2
         return rng.sample(replies, len(replies))
 
-    monkeypatch.setattr(LocalGrid, "deliver", shuffled)
+    monkeypatch.setattr(LocalGrid, "send_and_receive", shuffled)
     assert model_bytes(run(*settings, workers=3)) == model_bytes(orderly)
 
 
