@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install run test test-long lint bench reproduce
+.PHONY: install run test test-long test-flower lint bench reproduce docs
 
 install: $(READY)
 
@@ -18,10 +18,14 @@ run: $(READY)
 	$(BIN)/fedlab run bandit
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-long: $(READY)
 	$(BIN)/pytest -m long
+
+# The long tests of deployment and `flwr run`.
+test-flower: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'long and flower'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -39,8 +43,9 @@ lint: $(READY)
 bench: $(READY) .venv-pfl/.installed
 	$(BIN)/python benchmarks/speed/bench.py $(ONLY)
 
-# DATA is a folder with the public data sets that docs/ names. ONLY picks one script.
+# DATA is a folder with the public data sets that docs/ names. ONLY picks one reproduction.
 reproduce: $(READY)
-	for script in benchmarks/reproduce/$(or $(ONLY),[a-z]*).py; do \
-		$(BIN)/python $$script $(DATA) || exit 1; \
-	done
+	$(BIN)/python benchmarks/reproduce $(if $(ONLY),--only $(ONLY)) $(if $(DATA),--data $(DATA))
+
+docs: $(READY)
+	$(BIN)/python docs/generate.py

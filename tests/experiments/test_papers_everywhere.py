@@ -51,6 +51,7 @@ def flwr_run(tmp_path_factory):
 
 
 @pytest.mark.long
+@pytest.mark.flower
 @pytest.mark.parametrize("case", CASES)
 def test_flower_gives_the_bits_of_the_local_engine(run, flwr_run, tmp_path, case):
     (name, changes), out = CASES[case], tmp_path / "flower"

@@ -10,6 +10,7 @@ import fedlab
 
 
 @pytest.mark.long
+@pytest.mark.flower
 def test_flower_finds_the_matches_of_the_local_engine(run, tmp_path):
     for name in ("fedlab", "clients", "server", "strategies", "experiments"):
         shutil.copytree(ROOT / name, tmp_path / "app" / name, symlinks=True)

@@ -31,6 +31,7 @@ def test_its_tests_pass_and_its_experiment_learns(project):
 
 
 @pytest.mark.long
+@pytest.mark.flower
 def test_flower_runs_it_from_its_bundle(project, run, tmp_path):
     local = run("experiment.toml", "rounds=3", workers=2)
     config = f"set='rounds=3' out='{tmp_path / 'flower'}'"

@@ -9,7 +9,7 @@ from sites import NAMES, assert_c_is_the_mean, scaffold
 import fedlab
 from fedlab.protocol.run_folder import RunFolder
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.flower]
 
 ROUNDS = 6
 

@@ -11,6 +11,7 @@ import fedlab
 
 
 @pytest.mark.long
+@pytest.mark.flower
 def test_masked_and_private_runs(tmp_path, run):
     tables = write_tables(tmp_path / "tables")
     (tmp_path / "hosts").mkdir()

@@ -15,7 +15,7 @@ from sites import NAMES, scaffold
 import fedlab
 from fedlab.deploy import bundle
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.flower]
 
 
 @pytest.fixture

@@ -280,7 +280,6 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 def test_flower_datasets_from_local_files(tmp_path, monkeypatch):
     for name, value in {"HF_HOME": tmp_path, "HF_HUB_OFFLINE": 1, "HF_DATASETS_OFFLINE": 1}.items():
         monkeypatch.setenv(name, str(value))
-    pytest.importorskip("flwr_datasets")
     for part in ("train", "test"):
         as_images(tmp_path / "images" / part)
     inputs, targets, _ = contents({"name": "flower", "root": tmp_path / "images"})
