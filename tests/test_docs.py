@@ -4,8 +4,10 @@ A block of Python or TOML whose first line is `# NAME` is saved as that file. Ot
 """
 
 import gzip
+import importlib
 import os
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -18,6 +20,7 @@ from typer.testing import CliRunner
 import fedlab
 from fedlab.cli import app
 from fedlab.core.learning import LearningExperiment
+from fedlab.protocol.config import load_experiment
 from fedlab.studies import sweeps
 
 # They install, download, or start servers.
@@ -119,3 +122,54 @@ def test_links_lead_to_files():
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.fixture(scope="module")
+def generate():
+    return runpy.run_path(str(ROOT / "docs/generate.py"))
+
+
+def test_the_generated_tables_are_fresh(generate):
+    stale = [page.name for page, text in generate["pages"]().items() if text != page.read_text()]
+    assert not stale, "Run `make docs`."
+
+
+def test_a_new_page_reaches_the_index_and_must_say_how_it_was_verified(generate, tmp_path):
+    (tmp_path / "methods").mkdir()
+    (index := tmp_path / "methods/index.md").write_text("<!-- generated: methods -->\n<!-- end -->")
+    (page := tmp_path / "methods/new.md").write_text("# New\n")
+    with pytest.raises(ValueError, match="needs a section"):
+        generate["pages"](tmp_path)
+    page.write_text("## Verification\n\n| a | b | c |\n|---|---|---|\n| New | A loop | |\n")
+    assert "| [New](new.md) | A loop |  |" in generate["pages"](tmp_path)[index]
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks/reproduce")
+    return importlib.import_module("_variants")
+
+
+def test_every_listed_variant_is_a_valid_experiment(variants):
+    listed = variants.listed_experiments()
+    assert listed
+    for path in listed.values():
+        table = variants.read_table(path)
+        for changes in table.variants.values():
+            load_experiment(path, [*table.set.split(), *changes.split()])
+
+
+def test_a_reproduction_gives_each_variant_its_best_rate(variants, tmp_path, capsys, run):
+    (path := tmp_path / "rates.toml").write_text("""
+        rounds = 2
+        data = { name = "digits", validation_fraction = 0.1 }
+        [reproduce]
+        metrics = ["test_accuracy"]
+        seeds = 2
+        tune = { "train.lr" = [1e-6, 0.3, 1e-5] }
+        variants = { Proximal = "strategy.name=fedprox" }
+    """)
+    variants.print_variants(path)
+    best = (run(path, "strategy.name=fedprox", "train.lr=0.3", f"seed={seed}") for seed in (0, 1))
+    mean = sum(one.metrics["test_accuracy"] for one in best) / 2
+    assert f"| Proximal | 0.3 | {mean:.3f} ±" in capsys.readouterr().out

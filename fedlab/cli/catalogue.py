@@ -17,17 +17,18 @@ from fedlab.protocol.config import builtin_experiments, table_class
 
 def show(wanted: str | None) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    if wanted is None:
+    if wanted in (None, "experiment"):
         experiments = builtin_experiments().items()
         rows = [(n, p.read_text("utf-8").splitlines()[0].lstrip("# ")) for n, p in experiments]
         _section(console, "experiment", rows)
+    if wanted is None:
         for kind in registry.kinds():
             _section(console, kind, [(name, _summary(kind, name)) for name in registry.names(kind)])
         console.print("`fedlab list NAME` shows the settings of a plug-in, or of a whole kind.")
         console.print("NAME may be your own, as module:Object or file.py:Object.")
     elif ":" in wanted:
         _details(console, wanted, _with_settings(registry.find_object(wanted), ADAPTERS))
-    else:
+    elif wanted != "experiment":
         everything = [(kind, name) for kind in registry.kinds() for name in registry.names(kind)]
         if not (matches := [pair for pair in everything if wanted in pair]):
             known = {word for pair in everything for word in pair}

@@ -58,14 +58,14 @@ def kinds() -> list[str]:
 
 
 def names(kind: str) -> list[str]:
-    return list(_builtins(kind) | _installed(kind))
+    return list(builtins(kind) | _installed(kind))
 
 
 def find(kind: str, name: str) -> Any:
     """The plug-in of this kind and name, imported now."""
     if ":" in name:
         return find_object(name)
-    reference = _builtins(kind).get(name) or _installed(kind).get(name)
+    reference = builtins(kind).get(name) or _installed(kind).get(name)
     if reference is None:
         hint = f"Write {name}:Object." if name.endswith(".py") else suggest(name, names(kind))
         raise InputError(f"there is no {kind} named '{name}'. {hint}")
@@ -85,7 +85,7 @@ def short_name(kind: str, name: str) -> str:
         return name
     found = find_object(name)
     ending = f":{getattr(found, '__name__', '')}"
-    alike = (short for short, home in _builtins(kind).items() if home.endswith(ending))
+    alike = (short for short, home in builtins(kind).items() if home.endswith(ending))
     return next((short for short in alike if find(kind, short) is found), name)
 
 
@@ -204,8 +204,8 @@ def _moved(reference: str) -> str:
 
 
 @cache
-def _builtins(kind: str) -> dict[str, str]:
-    """A reference that starts with a dot is relative to the package that lists it."""
+def builtins(kind: str) -> dict[str, str]:
+    """A reference with a leading dot is relative to the package of its table."""
     return {
         name: f"fedlab.{home}{reference}" if reference.startswith(".") else reference
         for home in (*HOMES.get(kind, ()), "experiments")

@@ -43,6 +43,8 @@ def load_experiment(source: Source, overrides: Iterable[Override] = ()) -> Exper
 
 def validate(raw: Raw) -> Experiment:
     chosen = _workload(raw)
+    if "reproduce" not in chosen.model_fields:  # that table is for `make reproduce` alone
+        raw = {key: value for key, value in raw.items() if key != "reproduce"}
     try:
         raw = _with_short_names(raw, chosen)
         raw = merge(chosen.defaults(raw), raw)

@@ -17,7 +17,7 @@ Probabilities = Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_l
 
 
 class Independent(Sampler):
-    """Each client by its own coin, with its own probability."""
+    """Each client independently, with its own probability."""
 
     probabilities: Probabilities | None = None
     """By client id; a shorter list is repeated. By default clients.per_round / clients.count."""
