@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from .options import Experiment, Out, Overrides
 from .status import exit_status
 
 deploy = typer.Typer(
@@ -13,9 +14,6 @@ deploy = typer.Typer(
 commands = typer.Typer()
 commands.add_typer(deploy, name="deploy")
 
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")
-]
 Kit = Annotated[
     Path | None,
     typer.Option(help="The server's kit. By default $FEDLAB_KIT, this folder or ./federation."),
@@ -135,12 +133,10 @@ def check(
 
 @deploy.command()
 def submit(
-    experiment: Annotated[str, typer.Argument(help="A built-in name, or a TOML file.")],
+    experiment: Experiment,
     overrides: Overrides = None,
     kit: Kit = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The run folder; new under runs/ if unset.")
-    ] = None,
+    out: Out = None,
 ) -> None:
     """Run an experiment on the sites, from the server's machine."""
     with exit_status():

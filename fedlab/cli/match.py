@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from .options import Out
 from .status import exit_status
 
 commands = typer.Typer()
@@ -25,9 +26,7 @@ def match(
     ] = None,
     mode: Annotated[str, typer.Option(help="refined, or features, which leaks less.")] = "refined",
     top_k: Annotated[int, typer.Option(help="Also list each node's best K candidates.")] = 0,
-    out: Annotated[
-        Path | None, typer.Option(help="The run folder; new under runs/ if unset.")
-    ] = None,
+    out: Out = None,
 ) -> None:
     """Find which nodes of two or more graphs are the same, and write matches.csv."""
     with exit_status():

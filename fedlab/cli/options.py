@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+Experiment = Annotated[str, typer.Argument(help="A built-in name, or a TOML file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.lr=0.05."),

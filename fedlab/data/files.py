@@ -111,6 +111,13 @@ class File(TableSource):
         table: Table | None = reader(path, **{k: v for k, v in options.items() if k in wanted})
         return table
 
+    def _reader_settings(self) -> dict[str, Any]:
+        settings = self.model_dump(include={"decimal", "missing", "date_format", "shape"})
+        # A user's own reader is kept. Otherwise new rows may come in any format.
+        settings["format"] = self.format if ":" in (self.format or "") else None
+        settings["header"] = self.header or None
+        return settings
+
     def _client_files(self) -> dict[str, Path]:
         return {} if self.format == "images" else client_files(Path(self.path))
 
@@ -169,7 +176,7 @@ def read_inputs(rows: Any, schema: Schema, source: DataSource | None = None) -> 
     like = Table(np.empty((0, len(schema.columns))), schema.columns, arrays=arrays)
     table = _new_rows(rows, like, source)
     if not schema.columns and table.arrays is None:  # pixels or features, as columns
-        others = [*schema.labels, *getattr(source, "ignore", ())]
+        others = schema.labels + (source._ignored_columns() if source else [])
         table = replace(table.without([*filter(table.has, others)]), labels=[])
     return schema.encode_inputs(table)
 
@@ -182,12 +189,7 @@ def read_column(rows: Any, name: str, source: DataSource | None = None) -> list[
 
 
 def _new_rows(rows: Any, like: Table, source: DataSource | None, verbatim: bool = False) -> Table:
-    settings: dict[str, Any] = {}
-    if isinstance(source, File):
-        settings = source.model_dump(include={"decimal", "missing", "date_format", "shape"})
-        # A user's own reader is kept. Otherwise new rows may come in any format.
-        settings["format"] = source.format if ":" in (source.format or "") else None
-        settings["header"] = source.header or None
+    settings = source._reader_settings() if source else {}
     if not isinstance(rows, str | PathLike):
         from .readers.frames import from_frame
 

@@ -38,6 +38,13 @@ class Partitioner(Plugin):
         """The client of each row, given each row's class."""
         raise NotImplementedError
 
+    def _client_column(self) -> str | None:
+        """The column that names each row's client, in place of `owners`.
+
+        No setting can start with an underscore, so none of a subclass hides this hook.
+        """
+        return None
+
     def draw_cohort(self, seed: int, round: int) -> list[int]:
         """A round's `per_round` clients, drawn uniformly without replacement."""
         if self.per_round in (None, self.count):
@@ -139,6 +146,9 @@ class ByColumn(Partitioner):
 
     column: str
     """The column. It is no input of the model."""
+
+    def _client_column(self) -> str:
+        return self.column
 
     def owners(self, classes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         raise InputError("clients.column needs data that has columns.")

@@ -70,6 +70,16 @@ class DataSource(Plugin):
         """How many clients the data has of itself, if it has any and is at hand."""
         return None
 
+    # No setting can start with an underscore, so none of a subclass hides these two hooks.
+
+    def _reader_settings(self) -> dict[str, Any]:
+        """The settings of `file` with which new rows are read for a trained model."""
+        return {}
+
+    def _ignored_columns(self) -> list[str]:
+        """The columns of those rows that are no inputs."""
+        return []
+
 
 def natural_clients(raw: Mapping[str, Any]) -> dict[str, Any]:
     """Defaults for an experiment that is not validated yet: `clients.count` from its data."""

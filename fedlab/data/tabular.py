@@ -17,7 +17,7 @@ from .augment import crop_and_flip
 from .census import MAX_CATEGORIES, agree_on_schema, take_census
 from .holdings import TableData
 from .labels import look_like_classes, task_of, with_classes
-from .partition import ByColumn, Partitioner, rows_by_value
+from .partition import Partitioner, rows_by_value
 from .schema import Schema
 from .source import ClientData, DataSource
 from .table import Table, as_categories
@@ -112,14 +112,14 @@ class TableSource(DataSource):
 
     def for_clients(self, clients: Partitioner) -> Self:
         """This source, reading the column that names the clients as text."""
-        named = [clients.column] if isinstance(clients, ByColumn) else []
+        named = [column] if (column := clients._client_column()) else []
         return self.model_copy(update={"categorical": self.categorical + self.sensitive + named})
 
     def client_count(self, clients: Partitioner) -> int | None:
-        if not isinstance(clients, ByColumn):
+        if (column := clients._client_column()) is None:
             return None
         table = self.for_clients(clients).tables(Node({}, True))[0]
-        return len(natural_owners(table, clients.column)[1])
+        return len(natural_owners(table, column)[1])
 
     def open(self, clients: Partitioner, seed: int, node: Node | None = None) -> ClientData:
         node = node or Node({}, simulated=True)
@@ -133,7 +133,7 @@ class TableSource(DataSource):
             node.note(f"Each file of {table.source} is a client: clients.partition does not apply.")
         if not by_file:  # a misspelt name must not pass; among sites, some may lack it
             table.positions(self.ignore + self.categorical)
-        if not (column := FILE_COLUMN if by_file else _client_column(clients)):
+        if not (column := FILE_COLUMN if by_file else clients._client_column()):
             return self._hold(table, test, None, {}, clients, seed, node)
         owners, names = natural_owners(table, column)
         if len(names) != clients.count:
@@ -142,6 +142,9 @@ class TableSource(DataSource):
                 f"Set clients.count={len(names)}."
             )
         return self._hold(table, test, owners, dict(enumerate(names)), clients, seed, node)
+
+    def _ignored_columns(self) -> list[str]:
+        return self.ignore
 
     def _open_site(self, clients: Partitioner, seed: int, node: Node) -> ClientData:
         client, least = int(node.config["partition-id"]), int(node.config.get("min-count", 1))
@@ -178,20 +181,21 @@ class TableSource(DataSource):
         node: Node,
     ) -> TableData:
         """Split the rows, and deal them unless they have their `owners` already."""
+        column = clients._client_column()
         apart = FILE_COLUMN in table.names or len(names) == 1
         parts = self._split(table, owners, apart, test is None, seed)
         rows = [np.flatnonzero(parts == part) for part in range(3)]
-        typed = self._typed(self._inputs_and_labels(table, clients), node)
+        typed = self._typed(self._inputs_and_labels(table, column), node)
         tables = [typed.take(own) for own in rows]
         if test is not None:
-            tables[splits.TEST] = self._inputs_and_labels(test, clients)
+            tables[splits.TEST] = self._inputs_and_labels(test, column)
         if self.validation_fraction and owners is None and not len(rows[splits.VALIDATION]):
             node.note("No rows are left for validation. Raise data.validation_fraction.")
         known: list[np.ndarray | None] = [None if owners is None else owners[own] for own in rows]
         if test is not None:
             known[splits.TEST] = None
-            if isinstance(clients, ByColumn) and not apart and test.has(clients.column):
-                known[splits.TEST] = natural_owners(test, clients.column, [*names.values()])[0]
+            if column and not apart and test.has(column):
+                known[splits.TEST] = natural_owners(test, column, [*names.values()])[0]
         left_out = identifiers(tables[splits.TRAIN], known[splits.TRAIN] if apart else None)
         tables[splits.TRAIN] = tables[splits.TRAIN].without(left_out)
         self._tell_of_columns(tables[splits.TRAIN], left_out, node)
@@ -250,8 +254,8 @@ class TableSource(DataSource):
             parts[rows] = split(keys[rows], owners[rows[0]])
         return parts
 
-    def _inputs_and_labels(self, table: Table, clients: Partitioner | None) -> Table:
-        roles = [FILE_COLUMN, self.group_column, self.date_column, _client_column(clients)]
+    def _inputs_and_labels(self, table: Table, client_column: str | None) -> Table:
+        roles = [FILE_COLUMN, self.group_column, self.date_column, client_column]
         found = table.positions([n for n in [*roles, *self.ignore] if n and table.has(n)])
         if (sensitive := self.sensitive + self.sensitive_amounts) and table.input_shape:
             raise InputError("data.sensitive needs a table of plain columns, not images.")
@@ -297,7 +301,3 @@ class TableSource(DataSource):
                     f"The column '{column.name}' keeps at most its {self.max_categories} most "
                     "frequent values. Raise data.max_categories for more."
                 )
-
-
-def _client_column(clients: Partitioner | None) -> str | None:
-    return clients.column if isinstance(clients, ByColumn) else None

@@ -7,7 +7,6 @@ import numpy as np
 
 from fedlab.core import Column, FilePath, InputError, Node, Partitioner, Table, TableSource
 from fedlab.data.files import File
-from fedlab.data.partition import ByColumn
 from fedlab.data.table import require_room
 
 from .cifar import read_cifar
@@ -54,9 +53,7 @@ class Femnist(TableSource):
 
     def client_count(self, clients: Partitioner) -> int | None:
         at_hand = self.path and Path(self.path).exists()
-        return (
-            len(user_names(self._files()[0])) if at_hand and isinstance(clients, ByColumn) else None
-        )
+        return len(user_names(self._files()[0])) if at_hand and clients._client_column() else None
 
     def _files(self) -> tuple[list[Path], list[Path]]:
         if not self.path or not (files := leaf_files(Path(self.path)))[0]:

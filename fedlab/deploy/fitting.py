@@ -1,7 +1,7 @@
 """What the ServerApp and the command that submits to it both know of an experiment."""
 
 from fedlab.base.errors import InputError
-from fedlab.protocol.config import Override, Source, load_experiment
+from fedlab.protocol.config import Override, Source, load_experiment, table, to_raw
 
 BAD_INPUT = "bad input: "
 """Flower keeps only the text of a ServerApp's exception, so the text tells its kind."""
@@ -20,11 +20,10 @@ def fit_to_sites(
             written = load_experiment(source, overrides)
         except InputError:
             raise error from None
-    clients = written.parts().get("clients")
-    if clients is None or written.population == sites:
+    if "clients" not in written.parts() or written.population == sites:
         return overrides
     changes = {"clients.count": sites}
-    if (getattr(clients, "per_round", None) or 0) > sites:
+    if table(to_raw(written), "clients").get("per_round", 0) > sites:
         changes["clients.per_round"] = sites
     print(f"Each site is one client: {', '.join(f'{k}={v}' for k, v in changes.items())}.")
     return (*overrides, changes)

@@ -6,8 +6,10 @@ from tables import write
 from typer.testing import CliRunner
 
 from fedlab import InputError
-from fedlab.cli.partition import commands, count_holdings
+from fedlab.cli.partition import commands
 from fedlab.data.partition import IID, Classes, Dirichlet, Quantity, follow
+from fedlab.protocol.config import load_experiment
+from fedlab.report.partition import count_classes
 
 LABELS = np.arange(60_000) % 10
 
@@ -71,8 +73,8 @@ def test_the_command_counts_and_draws_names_as_text(tmp_path):
     path = write(tmp_path / "a.csv", "site,x,y", *rows)
     settings = [f"data.path={path}", "data.test_fraction=0.0", "clients.partition=column"]
     settings += ["clients.column=site", "clients.count=2"]
-    holdings = count_holdings("supervised", settings)
-    assert (holdings.clients, holdings.counts.tolist()) == (["$\\oops{$", "_b"], [[3, 0], [1, 1]])
+    found = count_classes(load_experiment("supervised", settings))
+    assert (found.clients, found.counts.tolist()) == (["$\\oops{$", "_b"], [[3, 0], [1, 1]])
     picture = tmp_path / "who.png"
     result = CliRunner().invoke(commands, ["supervised", *settings, "--out", str(picture)])
     assert result.exit_code == 0 and "[red] (50%), _dog (50%)" in result.output
