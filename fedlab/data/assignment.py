@@ -37,7 +37,7 @@ def natural_owners(
     return owners, list(clients)
 
 
-def deal(
+def assign_clients(
     tables: list[Table],
     known: list[np.ndarray | None],
     clients: Partitioner,
@@ -50,12 +50,12 @@ def deal(
     first = np.asarray(clients.owners(classes[0], rng)) if known[0] is None else known[0]
     if first.shape != (len(tables[0]),) or not 0 <= first.min() <= first.max() < clients.count:
         raise InputError(f"the partition '{clients.partition}' must give each row a client.")
-    dealt = [first]
+    assigned = [first]
     for own, owners in zip(classes[1:], known[1:], strict=True):
         if owners is None and clients.overlapping and known[0] is None:
             owners = np.arange(len(own)) % clients.count
-        dealt.append(follow(own, classes[0], first, rng) if owners is None else owners)
-    return dealt
+        assigned.append(follow(own, classes[0], first, rng) if owners is None else owners)
+    return assigned
 
 
 def strata(tables: list[Table]) -> list[np.ndarray]:

@@ -15,7 +15,8 @@ from fedlab.base.randomness import generator
 from fedlab.protocol.workload import Node
 
 from .partition import Partitioner, follow
-from .rows import Pool, Rows
+from .partitioned import PartitionedData
+from .rows import Rows
 from .schema import Schema
 from .source import ClientData, DataSource
 
@@ -96,7 +97,7 @@ class ExampleSource(DataSource):
         elif examples.owners is not None:
             owners = [examples.owners[own] for own in rows]
         else:
-            owners = _deal(strata, rows, clients, generator(seed, "partition"))
+            owners = _assign_clients(strata, rows, clients, generator(seed, "partition"))
         return _ExampleData(examples, rows, owners, clients)
 
     def split(self, strata: np.ndarray, seed: int) -> np.ndarray:
@@ -122,14 +123,14 @@ def _evenly(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarra
     return rows[((np.arange(count) + rng.random()) * len(rows) / max(count, 1)).astype(np.int64)]
 
 
-def _deal(
+def _assign_clients(
     classes: np.ndarray, rows: list[np.ndarray], clients: Partitioner, rng: np.random.Generator
 ) -> list[np.ndarray]:
     owners = clients.owners(classes[rows[0]], rng)
     return [owners, *(follow(classes[own], classes[rows[0]], owners, rng) for own in rows[1:])]
 
 
-class _ExampleData(ClientData):
+class _ExampleData(PartitionedData):
     def __init__(
         self,
         examples: Examples,
@@ -137,14 +138,11 @@ class _ExampleData(ClientData):
         owners: list[np.ndarray],
         clients: Partitioner,
     ) -> None:
-        self._examples, self._pools = examples, {}
+        super().__init__(owners=owners, count=clients.count, overlapping=clients.overlapping)
+        self._examples = examples
         everything = Rows(examples, examples.targets)
-        for part, own, holders in zip(_PARTS, rows, owners, strict=True):
-            sizes = np.bincount(holders, minlength=clients.count)
-            members, starts = own[np.argsort(holders, kind="stable")], np.cumsum(sizes) - sizes
-            if part == "train" and clients.overlapping:
-                starts, sizes = np.zeros_like(starts), np.full_like(sizes, len(own))
-            self._pools[part] = Pool(everything, members, starts, sizes)
+        for part, own in enumerate(rows):
+            self._set_rows(part, everything, own)
 
     def census(self, shard: range) -> Tree:
         examples = self._examples
@@ -152,27 +150,3 @@ class _ExampleData(ClientData):
 
     def prepare(self, schema: Schema) -> None:
         pass
-
-    def sizes(self, clients: np.ndarray) -> np.ndarray:
-        return self._pools["train"].sizes[clients]
-
-    def train(self, clients: Sequence[int]) -> Pool:
-        return self._pools["train"].of(list(clients))
-
-    def testers(self, shard: range) -> list[int]:
-        return self._holders("test", shard)
-
-    def test(self, clients: Sequence[int]) -> Pool:
-        return self._pools["test"].of(list(clients))
-
-    def validators(self, shard: range) -> list[int]:
-        return self._holders("validation", shard)
-
-    def validation(self, clients: Sequence[int]) -> Pool:
-        return self._pools["validation"].of(list(clients))
-
-    def whole(self) -> tuple[Pool, Pool]:
-        return self._pools["train"], self._pools["test"]
-
-    def _holders(self, part: str, shard: range) -> list[int]:
-        return [c for c in np.flatnonzero(self._pools[part].sizes).tolist() if c in shard]

@@ -23,7 +23,7 @@ from .partition import Partitioner
 from .readers.mulan import find_label_file, read_label_names
 from .schema import Schema
 from .source import DataSource
-from .table import Column, Table, as_categories
+from .table import Column, Table
 from .tabular import Names, TableSource
 
 
@@ -184,8 +184,7 @@ def read_inputs(rows: Any, schema: Schema, source: DataSource | None = None) -> 
 def read_column(rows: Any, name: str, source: DataSource | None = None) -> list[str]:
     """A column's text, such as an identifier, for each row that `read_inputs` returns."""
     like = Table(np.empty((0, 1)), [Column(name, ())])
-    column, codes = as_categories(*_new_rows(rows, like, source, verbatim=True).column(name))
-    return ["" if np.isnan(code) else (column.categories or ())[int(code)] for code in codes]
+    return _new_rows(rows, like, source, verbatim=True).texts(name)
 
 
 def _new_rows(rows: Any, like: Table, source: DataSource | None, verbatim: bool = False) -> Table:

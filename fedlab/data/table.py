@@ -102,6 +102,11 @@ class Table:
         one = self.select([name])
         return one.columns[0], one.dense()[:, 0]
 
+    def texts(self, name: str) -> list[str]:
+        """A column's values as text, which is empty where one is missing."""
+        column, codes = as_categories(*self.column(name))
+        return ["" if np.isnan(code) else (column.categories or ())[int(code)] for code in codes]
+
     def values_at(self, position: int) -> np.ndarray:
         return replace(self, values=self.values[:, [position]]).dense()[:, 0]
 

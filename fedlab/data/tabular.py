@@ -12,12 +12,12 @@ from fedlab.base.randomness import generator
 from fedlab.protocol.workload import Node
 
 from . import splits
-from .assignment import FILE_COLUMN, deal, identifiers, natural_owners
+from .assignment import FILE_COLUMN, assign_clients, identifiers, natural_owners
 from .augment import crop_and_flip
 from .census import MAX_CATEGORIES, agree_on_schema, take_census
-from .holdings import TableData
 from .labels import look_like_classes, task_of, with_classes
 from .partition import Partitioner, rows_by_value
+from .partitioned import TableData
 from .schema import Schema
 from .source import ClientData, DataSource
 from .table import Table, as_categories
@@ -107,7 +107,7 @@ class TableSource(DataSource):
         train = self._typed(self._inputs_and_labels(table, None), node).take(training)
         train = train.without(left_out := identifiers(train, None))
         self._tell_of_columns(train, left_out, node)
-        census = take_census(train, self.standardize) | self._terms([])
+        census = take_census(train, self.standardize) | self._schema_settings([])
         return agree_on_schema([census | {"needs_inputs": False}])
 
     def for_clients(self, clients: Partitioner) -> Self:
@@ -134,14 +134,14 @@ class TableSource(DataSource):
         if not by_file:  # a misspelt name must not pass; among sites, some may lack it
             table.positions(self.ignore + self.categorical)
         if not (column := FILE_COLUMN if by_file else clients._client_column()):
-            return self._hold(table, test, None, {}, clients, seed, node)
+            return self._partition(table, test, None, {}, clients, seed, node)
         owners, names = natural_owners(table, column)
         if len(names) != clients.count:
             raise InputError(
                 f"clients.count is {clients.count}, but {table.source} has {len(names)} clients. "
                 f"Set clients.count={len(names)}."
             )
-        return self._hold(table, test, owners, dict(enumerate(names)), clients, seed, node)
+        return self._partition(table, test, owners, dict(enumerate(names)), clients, seed, node)
 
     def _ignored_columns(self) -> list[str]:
         return self.ignore
@@ -160,7 +160,7 @@ class TableSource(DataSource):
             if FILE_COLUMN in table.names:
                 table = table.without([FILE_COLUMN])
             owners = np.full(len(table), client)
-            data = self._hold(table, test, owners, {client: name}, clients, seed, own)
+            data = self._partition(table, test, owners, {client: name}, clients, seed, own)
         except InputError as error:
             raise InputError(f"{site}: {error}") from None
         if len(data.tables[splits.TRAIN]) < least:
@@ -170,7 +170,7 @@ class TableSource(DataSource):
         data.tables, data.min_count = [replace(t, source=site) for t in data.tables], max(least, 1)
         return data
 
-    def _hold(
+    def _partition(
         self,
         table: Table,
         test: Table | None,
@@ -205,17 +205,17 @@ class TableSource(DataSource):
             )
         augment = partial(crop_and_flip, crop=self.crop, flip=self.flip)
         return TableData(
-            tables,
-            deal(tables, known, clients, generator(seed, "partition")),
-            clients.count,
-            names,
+            tables=tables,
+            owners=assign_clients(tables, known, clients, generator(seed, "partition")),
+            count=clients.count,
+            client_names=names,
             overlapping=clients.overlapping and owners is None,
             standardize=self.standardize,
-            terms=self._terms(left_out),
+            schema_settings=self._schema_settings(left_out),
             augment=augment if self.crop or self.flip else None,
         )
 
-    def _terms(self, left_out: list[str]) -> dict[str, Any]:
+    def _schema_settings(self, left_out: list[str]) -> dict[str, Any]:
         return {
             "left_out": left_out,
             "max_categories": self.max_categories,

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from fedlab.core import Column, FilePath, InputError, Table, Tree
 from fedlab.data.files import File
 from fedlab.data.formats import ending, format_of, published_split, stem, visible
-from fedlab.data.holdings import TableData
+from fedlab.data.partitioned import TableData
 from fedlab.data.splits import TRAIN
 from fedlab.data.table import as_categories
 
@@ -172,12 +172,12 @@ class Log(File):
                 raise InputError(f"{path} holds late rewards, but no log has its name.")
         return dict(sorted(named.items()))
 
-    def _hold(self, table: Table, test: Table | None, *rest: Any, **named: Any) -> LogData:
+    def _partition(self, table: Table, test: Table | None, *rest: Any, **named: Any) -> LogData:
         offers = [own.column(_OFFERED) for own in (table, table, table if test is None else test)]
         # As numbers, or the column would be taken for an identifier or cut to its usual values.
         table = table.with_column(Column(_OFFERED), offers[0][1])
         test = test if test is None else test.with_column(Column(_OFFERED), offers[2][1])
-        data = super()._hold(table, test, *rest, **named)
+        data = super()._partition(table, test, *rest, **named)
         outcomes = [
             Outcomes(
                 own.column(_PROBABILITY)[1],
@@ -194,10 +194,7 @@ class Log(File):
 def _ids(file: File, path: Path, name: str) -> list[str]:
     """As they are written: as numbers, long ids would be rounded and 007 would be 7."""
     like = Table(np.empty((0, 1)), [Column(name, ())])
-    column, codes = as_categories(
-        *File.read(file, path, like, only=[name], verbatim=True).column(name)
-    )
-    return ["" if np.isnan(code) else (column.categories or ())[int(code)] for code in codes]
+    return File.read(file, path, like, only=[name], verbatim=True).texts(name)
 
 
 def _text_column(name: str, texts: list[str]) -> tuple[Column, np.ndarray]:

@@ -1,0 +1,107 @@
+"""Rows in memory, once they are split and partitioned among the clients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fedlab.base.codec import Tree
+from fedlab.base.errors import InputError
+
+from .census import take_census
+from .labels import UnknownClass
+from .rows import Pool, Rows
+from .schema import Schema
+from .sensitive import memberships
+from .source import ClientData
+from .splits import TEST, TRAIN, VALIDATION
+from .table import Table
+
+
+@dataclass(kw_only=True)
+class PartitionedData(ClientData):
+    owners: list[np.ndarray]
+    """The client of each training, validation and test row."""
+    count: int
+    overlapping: bool = False
+    min_count: int = 1
+
+    def __post_init__(self) -> None:
+        self._sizes = [np.bincount(own, minlength=self.count) for own in self.owners]
+        self._pools: dict[int, Pool] = {}
+
+    def sizes(self, clients: np.ndarray) -> np.ndarray:
+        if self.overlapping:
+            return np.full(len(clients), len(self.owners[TRAIN]))
+        return self._sizes[TRAIN][clients]
+
+    def testers(self, shard: range) -> list[int]:
+        return self._holders(TEST, shard)
+
+    def validators(self, shard: range) -> list[int]:
+        return self._holders(VALIDATION, shard)
+
+    def train(self, clients: Sequence[int]) -> Pool:
+        return self._pools[TRAIN].of(list(clients))
+
+    def validation(self, clients: Sequence[int]) -> Pool:
+        return self._pools[VALIDATION].of(list(clients))
+
+    def test(self, clients: Sequence[int]) -> Pool:
+        return self._pools[TEST].of(list(clients))
+
+    def whole(self) -> tuple[Pool, Pool]:
+        return self._pools[TRAIN], self._pools[TEST]
+
+    def _holders(self, part: int, shard: range) -> list[int]:
+        enough = np.flatnonzero(self._sizes[part] >= self.min_count)
+        return [client for client in enough.tolist() if client in shard]
+
+    def _set_rows(self, part: int, rows: Rows, numbers: np.ndarray) -> None:
+        """`numbers` tells where in `rows` the rows of this part are."""
+        sizes = self._sizes[part]
+        members = numbers[np.argsort(self.owners[part], kind="stable")]
+        starts = np.cumsum(sizes) - sizes
+        if part != TRAIN:
+            # A score over too few rows is a statistic too, so they are not there to be asked for.
+            sizes = sizes * (sizes >= self.min_count)
+        elif self.overlapping:
+            starts, sizes = np.zeros_like(starts), np.full_like(sizes, len(members))
+        self._pools[part] = Pool(rows, members, starts, sizes)
+
+
+@dataclass(kw_only=True)
+class TableData(PartitionedData):
+    tables: list[Table]
+    """The training, validation and test rows."""
+    client_names: dict[int, str]
+    standardize: bool = True
+    schema_settings: dict[str, Any] = field(default_factory=dict)
+    """What else the server needs to know to agree on a schema."""
+    augment: Callable[[Any, np.ndarray], Any] | None = None
+
+    def census(self, shard: range) -> Tree:
+        own = np.flatnonzero(self.owners[TRAIN] % shard.step == shard.start)
+        census = take_census(self.tables[TRAIN].take(own), self.standardize, self.min_count)
+        names = {client: name for client, name in self.client_names.items() if client in shard}
+        return census | self.schema_settings | {"clients": names}
+
+    def prepare(self, schema: Schema) -> None:
+        for part, table in enumerate(self.tables):
+            self._set_rows(part, self._encode(table, schema), np.arange(len(table)))
+        if schema.task == "classification" and len(schema.outputs) < 2:
+            raise InputError(f"'{schema.labels[0]}' has one class only. Check data.label.")
+        self._pools[TRAIN].rows.augment = self.augment
+
+    def _encode(self, table: Table, schema: Schema) -> Rows:
+        try:
+            groups = memberships(table, schema.sensitive)
+            return Rows(schema.encode_inputs(table), schema.encode_targets(table), sensitive=groups)
+        except UnknownClass:
+            if self.min_count == 1:
+                raise
+            raise InputError(
+                f"{table.source} holds a class that is too rare for any site to report. "
+                "List all classes in data.class_names."
+            ) from None
