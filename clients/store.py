@@ -3,6 +3,7 @@
 import errno
 import sqlite3
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -72,13 +73,11 @@ class DiskStore:
 
     def set_aside_if_damaged(self) -> None:
         """Move a file that SQLite cannot use out of the way, so that a replay can start."""
-        try:
-            if not self.path.exists() or self._database().execute(
-                "PRAGMA quick_check"
-            ).fetchall() == [("ok",)]:
+        if not self.path.exists():
+            return
+        with suppress(sqlite3.DatabaseError):
+            if self._database().execute("PRAGMA quick_check").fetchall() == [("ok",)]:
                 return
-        except sqlite3.DatabaseError:
-            pass
         self.close()
         self.path.replace(self.path.with_suffix(".damaged"))
 

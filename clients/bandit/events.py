@@ -1,7 +1,7 @@
 """A node's logged events, read from its files or made from labelled rows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,9 +29,7 @@ class Events:
     rewards: np.ndarray
 
     def with_targets(self, targets: Tensor, observed: Tensor | None = None) -> Pool:
-        pool = self.pool
-        rows = Rows(pool.rows.inputs, targets, observed)
-        return Pool(rows, pool.members, pool.starts, pool.sizes)
+        return replace(self.pool, rows=Rows(self.pool.rows.inputs, targets, observed))
 
     def available(self, events: np.ndarray) -> np.ndarray:
         """Which arms each of these events could have played, or True if all."""

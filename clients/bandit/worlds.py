@@ -70,9 +70,8 @@ class LabelledData:
     def contexts(self, agent: int, count: int, rng: np.random.Generator) -> np.ndarray:
         pool = self._train
         size = pool.sizes[agent]
-        return pool.members[
-            pool.starts[agent] + rng.integers(max(size, 1), size=count * (size > 0))
-        ]
+        drawn = rng.integers(max(size, 1), size=count if size else 0)
+        return pool.members[pool.starts[agent] + drawn]
 
     def inputs(self, contexts: np.ndarray) -> Any:
         return select(self._train.rows.inputs, torch.from_numpy(contexts))

@@ -95,14 +95,8 @@ class MatchingReferee(Referee[MatchingExperiment]):
             listed = listed_candidates(Candidates(**pair["found"]), self._settings.top_k)
             order = np.argsort(self._order[a][listed[0]], kind="stable")
             for row, rank, column, score in zip(*(p[order].tolist() for p in listed), strict=True):
-                yield [
-                    labels[a],
-                    self._names[a][row],
-                    labels[b],
-                    self._names[b][column],
-                    rank,
-                    score,
-                ]
+                node, candidate = self._names[a][row], self._names[b][column]
+                yield [labels[a], node, labels[b], candidate, rank, score]
 
     def _audit(self, state: Tree) -> Metrics:
         """Of the party that is most exposed."""

@@ -75,10 +75,8 @@ class Credentials:
                 "this site cannot tell its peers from the server. Set identity-key and peers in "
                 "its node config, or secret-file."
             )
-        identity, pinned = (
-            _read_identity(Path(config["identity-key"])),
-            _read_peers(config["peers"]),
-        )
+        identity = _read_identity(Path(config["identity-key"]))
+        pinned = _read_peers(config["peers"])
         if sorted(pinned) != list(range(clients)):
             raise InputError(
                 f"the run has clients 0 to {clients - 1}, but {config['peers']} pins "

@@ -34,9 +34,8 @@ def spend(experiment: Any, node: Node) -> None:
     if node.simulated or node.folder is None or "max-epsilon" not in node.config:
         return
     releases, delta = accounting.recorded_releases(node.folder) + 1, _delta(node.config)
-    if (spent := experiment.privacy.spent(experiment, releases, delta)) > node.config[
-        "max-epsilon"
-    ]:
+    spent = experiment.privacy.spent(experiment, releases, delta)
+    if spent > node.config["max-epsilon"]:
         raise SiteRule(f"{_limit(node.config)}, and has spent that on this run.")
     accounting.record_release(node.folder, releases, spent, delta)
 

@@ -1,5 +1,5 @@
 """A federation on real machines: its kits, its processes, and the runs that are submitted to it.
 
 The supervising processes live for months and need no PyTorch, which `fedlab.core` imports. So
-their modules say `fedlab.InputError`, which loads it only when something is refused.
+their modules take their errors from `fedlab.base.errors`.
 """

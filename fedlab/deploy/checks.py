@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 
 from fedlab.base.errors import InputError
+from fedlab.data.formats import ending
 from fedlab.plugins import registry
 from fedlab.protocol.config import load_experiment
 from fedlab.protocol.workload import Node
@@ -57,8 +58,7 @@ def _keys(kit: SiteKit) -> str:
 def _data(kit: SiteKit, given: Path | None, source: str | None) -> str:
     """Read as the first message of a run would read it."""
     path, names = kit.data(given), list(kit.peers())
-    ending = Path(path.name.lower().removesuffix(".gz")).suffix[1:]
-    if source is None and ending not in registry.names("reader"):
+    if source is None and ending(path) not in registry.names("reader"):
         return f"{path} can be opened; --experiment would read it"
     if kit.settings.name not in names:
         raise InputError("not read, as peers.json lacks this site.")

@@ -24,7 +24,7 @@ from . import bundle
 from .flower import Runtime, Task, Unreachable
 from .kits import LOOPBACK, Address, SiteKit
 
-REFUSED, FAILED = 1002, 1001  # as in fedlab.core.wire, which must come from the bundle
+REFUSED, FAILED = 1002, 1001  # as in fedlab.protocol.wire, which must come from the bundle
 _CLAIM_VARIABLE = "FEDLAB_CLAIM"
 _BUSY_POLL_S, _IDLE_POLL_S, _BUSY_S = 0.15, 1.0, 60.0
 

@@ -36,10 +36,10 @@ class Trained(TrainedModel):
         self.experiment, self.task = experiment, experiment.task_for(self.schema)
 
     @torch.no_grad()
-    def outputs(self, inputs: Any, client: int | None = None) -> Tensor:
-        """Those of the global model, or of the model that this client uses."""
+    def outputs(self, inputs: Any, client: int | None = None, rows: Tensor | None = None) -> Tensor:
+        """Those of the global model or of this client's, for all of `inputs` or for these rows."""
         self.load(client)
-        blocks = torch.arange(inputs.shape[0]).split(BLOCK_ROWS)
+        blocks = (torch.arange(inputs.shape[0]) if rows is None else rows).split(BLOCK_ROWS)
         return torch.cat([self.network(select(inputs, block)) for block in blocks])
 
     def client_named(self, name: str | int | None) -> int | None:

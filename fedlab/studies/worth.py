@@ -16,7 +16,6 @@ from torch import Tensor
 from fedlab.core import (
     InputError,
     Node,
-    Rows,
     RunError,
     Schema,
     SupervisedExperiment,
@@ -31,7 +30,7 @@ from fedlab.protocol.config import Override, Source, load_experiment, to_raw
 from fedlab.report.markup import bullets, remark, table, write_page
 from fedlab.report.tables import to_text, write_tables
 from fedlab.results.loading import load
-from fedlab.results.predictor import BLOCK_ROWS, Trained
+from fedlab.results.predictor import Trained
 
 from .grid import Cell, expand
 from .intervals import CONFIDENCE, Estimate, Score, estimate, row_means, score
@@ -276,12 +275,5 @@ def _test(
     seen = dict.fromkeys(arms, (pool.rows, site))
     if whole is not None:
         seen["pooled"] = whole.test([0]).rows, 0
-    outputs = {arm: _outputs(arms[arm], rows, c, numbers) for arm, (rows, c) in seen.items()}
+    outputs = {arm: arms[arm].outputs(rows.inputs, c, numbers) for arm, (rows, c) in seen.items()}
     return outputs | {"targets": pool.rows.targets[numbers]}
-
-
-@torch.no_grad()
-def _outputs(trained: Trained, rows: Rows, client: int, numbers: Tensor) -> Tensor:
-    """Block by block, as a batch of graphs cannot be cut."""
-    trained.load(client)
-    return torch.cat([trained.network(rows.take(own).inputs) for own in numbers.split(BLOCK_ROWS)])

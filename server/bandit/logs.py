@@ -36,9 +36,8 @@ class LogsServer(LearningServer[LogsExperiment]):
             agreed |= self._saved.agreed(Schema.from_tree(agreed["schema"]))
             facts = {name: self._saved.facts[name] for name in facts}
         arms = len(agreed["schema"]["outputs"])
-        return (
-            agreed | facts | {"gamma": experiment.policy.gamma_after(facts["interactions"], arms)}
-        )
+        facts["gamma"] = experiment.policy.gamma_after(facts["interactions"], arms)
+        return agreed | facts
 
     def prepare(self, agreed: Tree) -> None:
         self.experiment = starting_at(self.experiment, agreed)
@@ -94,10 +93,8 @@ class LogsServer(LearningServer[LogsExperiment]):
             )
         path = getattr(self.experiment.data, "path", None)
         if self._saved and path and not self.experiment.logger:
-            trained = self._saved.config
-            if table(trained, "data").get("path") == path and "saved" not in table(
-                trained, "policy"
-            ):
+            was_trained = "saved" not in table(self._saved.config, "policy")
+            if was_trained and table(self._saved.config, "data").get("path") == path:
                 cautions.append(
                     "The policy was trained on this data.path. If the logs there are still the "
                     "same, the estimates are too high."

@@ -25,11 +25,9 @@ ATTEMPTS = 4
 @contextmanager
 def ray_engine(nodes: Nodes) -> Iterator[Grid]:
     """Each node is a Ray actor, on this machine or on the cluster at `ray_address`."""
-    files, sources = needed_files(nodes.experiment), registry.sources(to_raw(nodes.experiment))
+    sources = registry.sources(to_raw(nodes.experiment))  # it may refuse, so before Ray starts
     with connected(nodes.experiment, nodes.workers) as ray:
-        workers, resources = share_out(nodes.experiment, nodes.workers, ray.cluster_resources())
-        parcel = ray.put(Parcel.of(files)) if nodes.experiment.ray_address and files else None
-        grid = RayGrid(ray, nodes, workers, resources, parcel, sources)
+        grid = RayGrid(ray, nodes, sources)
         try:
             yield grid
         finally:
@@ -39,17 +37,13 @@ def ray_engine(nodes: Nodes) -> Iterator[Grid]:
 class RayGrid(EngineGrid):
     """It holds the true copy of every client's state, so a worker that dies loses nothing."""
 
-    def __init__(
-        self,
-        ray: Any,
-        nodes: Nodes,
-        workers: int,
-        resources: dict[str, float],
-        parcel: Any,
-        sources: dict[str, str],
-    ) -> None:
+    def __init__(self, ray: Any, nodes: Nodes, sources: dict[str, str]) -> None:
+        experiment = nodes.experiment
+        workers, resources = share_out(experiment, nodes.workers, ray.cluster_resources())
         super().__init__(workers)
-        self._ray, self._nodes, self._parcel, self._sources = ray, nodes, parcel, sources
+        self._ray, self._nodes, self._sources = ray, nodes, sources
+        files = needed_files(experiment) if experiment.ray_address else []
+        self._parcel = ray.put(Parcel.of(files)) if files else None
         self._class = ray.remote(Worker).options(**resources, scheduling_strategy="SPREAD")
         self._actors = {node: self._start(node) for node in self.contexts}
 
@@ -59,7 +53,7 @@ class RayGrid(EngineGrid):
         messages = list(messages)
         replies: dict[int, Message] = {}
         attempts = [1] * len(messages)
-        waiting = {self._actor(m).handle.remote(m): place for place, m in enumerate(messages)}
+        waiting = {self._actor(m).next_event.remote(m): place for place, m in enumerate(messages)}
         while waiting:
             (ready,), _ = self._ray.wait(list(waiting))
             message = messages[place := waiting.pop(ready)]
@@ -72,10 +66,10 @@ class RayGrid(EngineGrid):
                     raise RunError(f"a worker died {ATTEMPTS} times in a row: {error}") from None
                 attempts[place] += 1
                 self._replace(message.metadata.dst_node_id)
-                waiting[self._actor(message).handle.remote(message)] = place
+                waiting[self._actor(message).next_event.remote(message)] = place
                 continue
             if isinstance(event, Miss):
-                waiting[self._actor(message).supply.remote(self._stored(event))] = place
+                waiting[self._actor(message).next_event.remote(self._stored(event))] = place
             else:
                 replies[place], changes = event
                 for change in unpack(changes):

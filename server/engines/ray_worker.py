@@ -64,10 +64,7 @@ class CachingStore:
 
 
 class Worker:
-    """The app runs in a thread, so that it can pause for a missing state and then go on.
-
-    `handle` and `supply` each return the next event: a `Miss`, or the reply with the changes.
-    """
+    """The app runs in a thread, so that it can pause for a missing state and then go on."""
 
     def __init__(
         self,
@@ -85,13 +82,8 @@ class Worker:
         self._relocate = parcel.unpack() if parcel else lambda message: message
         Thread(target=self._serve, daemon=True).start()
 
-    def handle(self, message: Message) -> Miss | tuple[Message, bytes]:
-        return self._next_event(message)
-
-    def supply(self, state: bytes | None) -> Miss | tuple[Message, bytes]:
-        return self._next_event(state)
-
-    def _next_event(self, item: Any) -> Any:
+    def next_event(self, item: Message | bytes | None) -> Miss | tuple[Message, bytes]:
+        """A `Miss`, or the reply with the changes. It takes a message, or the state last missed."""
         self._inbox.put(item)
         if isinstance(event := self._events.get(), BaseException):
             raise event

@@ -62,9 +62,8 @@ class Pair:
     ) -> "Pair":
         kept = max(KEPT_SKETCHES, KEPT_COLUMNS // newest[0].shape[1])
         sketches = [newest, *self.sketches][:kept]
-        return replace(self, sketches=sketches, refinements=self.refinements + 1)._rescored(
-            x, y, rng
-        )
+        refined = replace(self, sketches=sketches, refinements=self.refinements + 1)
+        return refined._rescored(x, y, rng)
 
     def anchors(self, least: int) -> tuple[np.ndarray, np.ndarray] | None:
         """The surest matches, more of them each round; None if there are not `least`."""

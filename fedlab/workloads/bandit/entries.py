@@ -76,11 +76,10 @@ class Entries:
                 f"no event of {late.source} is in {self.table.source}: their first ids are "
                 f"'{ids[0][:40]}' and '{self.ids[0][:40]}'. Check data.event."
             )
-        strays = sum(event not in row_of for event in ids)
-        left_out = f" Left out {strays:,} rewards for events that are not in the log."
-        return f"{len(first):,} of {len(row_of):,} events got a late reward." + left_out * bool(
-            strays
-        )
+        note = f"{len(first):,} of {len(row_of):,} events got a late reward."
+        if strays := sum(event not in row_of for event in ids):
+            note += f" Left out {strays:,} rewards for events that are not in the log."
+        return note
 
     def settle_rewards(self, default: float | None) -> None:
         absent = np.isnan(self.rewards)

@@ -48,10 +48,8 @@ def estimates(sums: Mapping[str, float], events: float, confidence: float) -> Me
         variances["snips"] = spread / sums["w"] ** 2
     found = {}
     for name in filter(centres.__contains__, (*ESTIMATES, "gain", "w")):
-        metric, reach = (
-            name if name != "w" else "mean_weight",
-            z * math.sqrt(max(variances[name], 0)),
-        )
+        metric = name if name != "w" else "mean_weight"
+        reach = z * math.sqrt(max(variances[name], 0))
         found[metric] = centre = centres[name]
         if events > 1:
             found |= {f"{metric}_low": centre - reach, f"{metric}_high": centre + reach}

@@ -3,11 +3,11 @@
 from collections import Counter
 from itertools import combinations
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedlab.core import Experiment, FilePath, Settings, TrustRegion
+from fedlab.core import Experiment, FilePath, Settings, TrustRegion, default_table
 
 from .objects import save_objects
 
@@ -80,10 +80,6 @@ def stem(path: Path) -> str:
     return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
 
 
-def _table() -> Any:
-    return Field(default_factory=dict, validate_default=True)
-
-
 class MatchingExperiment(Experiment):
     """Parties find which nodes of their graphs are the same, and send no edge or name (UFGM)."""
 
@@ -99,9 +95,9 @@ class MatchingExperiment(Experiment):
 
     rounds: int = Field(FEATURE_ROUNDS + 20, ge=1)
     """Round 1 uploads the features, round 2 fits the metric, and each later one refines."""
-    matching: Matching = _table()
-    clients: Clients = _table()
-    trust_region: TrustRegion = _table()
+    matching: Matching = default_table()
+    clients: Clients = default_table()
+    trust_region: TrustRegion = default_table()
 
     @model_validator(mode="after")
     def _one_graph_each(self) -> Self:

@@ -99,22 +99,22 @@ def search(
         height, columns = max(_TILE_CELLS // m, 1), np.arange(m)
         for start in range(0, n, height):
             rows = np.arange(start, min(start + height, n))
-            _offer_tile(score.tile(rows, slice(None)), rows, columns, *found)
+            _offer_tile(score.tile(rows, slice(None)), rows, columns, found)
         return found
     if earlier is not None:
         for start in range(0, n, 1024):
             rows, places = np.nonzero(earlier[start : start + 1024, :_CARRIED] >= 0)
             columns = earlier[rows + start, places].astype(np.int64)
-            _offer_pairs(score.pairs(rows + start, columns), rows + start, columns, *found)
+            _offer_pairs(score.pairs(rows + start, columns), rows + start, columns, found)
     for rows, columns in _cluster_tiles(*score.locations(), rng=rng):
-        _offer_tile(score.tile(rows, columns), rows, columns, *found)
+        _offer_tile(score.tile(rows, columns), rows, columns, found)
     return found
 
 
 def compile_search() -> None:
     found, index = Candidates(*_empty(1, 2), *_empty(1, 2)), np.arange(1)
-    _offer_tile(np.zeros((1, 1), np.float32), index, index, *found)
-    _offer_pairs(np.zeros(1, np.float32), index, index, *found)
+    _offer_tile(np.zeros((1, 1), np.float32), index, index, found)
+    _offer_pairs(np.zeros(1, np.float32), index, index, found)
 
 
 def _empty(count: int, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -166,15 +166,8 @@ def _insert(ids: np.ndarray, scores: np.ndarray, owner: int, new: int, score: fl
 
 
 @compiled
-def _offer_tile(
-    tile: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    row_ids: np.ndarray,
-    row_scores: np.ndarray,
-    column_ids: np.ndarray,
-    column_scores: np.ndarray,
-) -> None:
+def _offer_tile(tile: np.ndarray, rows: np.ndarray, columns: np.ndarray, found: Candidates) -> None:
+    row_ids, row_scores, column_ids, column_scores = found
     column_bars = column_scores[:, -1][columns]
     for i, row in enumerate(rows):
         bar = row_scores[row, -1]
@@ -190,14 +183,9 @@ def _offer_tile(
 
 @compiled
 def _offer_pairs(
-    scores: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    row_ids: np.ndarray,
-    row_scores: np.ndarray,
-    column_ids: np.ndarray,
-    column_scores: np.ndarray,
+    scores: np.ndarray, rows: np.ndarray, columns: np.ndarray, found: Candidates
 ) -> None:
+    row_ids, row_scores, column_ids, column_scores = found
     for i, score in enumerate(scores):
         if score > row_scores[rows[i], -1]:
             _insert(row_ids, row_scores, rows[i], columns[i], score)
