@@ -9,7 +9,7 @@ from tables import agree, opened, rows_of, write
 
 from fedlab import InputError
 from fedlab.base.codec import pack
-from fedlab.core import Node
+from fedlab.core import Node, Partitioner
 from fedlab.data.files import read_column, read_inputs
 from fedlab.data.schema import Schema
 from fedlab.data.source import natural_clients
@@ -50,6 +50,21 @@ def test_a_random_split_is_disjoint_and_complete(frame, tmp_path):
     found = parts(frame, *opened({"path": path, "validation_fraction": 0.1}))
     assert [*map(len, found)] == [210, 30, 60]
     assert sorted(pd.concat(found).row) == list(range(300))
+
+
+class InTurn(Partitioner):
+    column: str = "site"
+    client_column: str = "site"
+
+    def owners(self, classes, rng):
+        return np.arange(len(classes)) % self.count
+
+
+def test_a_partitioners_own_settings_name_no_client_column(frame, tmp_path):
+    data = {"path": saved(frame, tmp_path / "a.csv")}
+    held, schema = opened(data, {"partition": InTurn, "count": 2})
+    assert held.sizes(np.arange(2)).tolist() == [120, 120]
+    assert "site" in [column.name for column in schema.columns]
 
 
 @pytest.mark.parametrize("clients", [{"count": 3}, {"count": 3, "column": "site"}])
