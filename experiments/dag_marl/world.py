@@ -8,6 +8,7 @@ from pydantic import Field
 
 from fedlab.core import InputError, Node, PluginName, Schema, Settings, find
 
+from ..reading import library
 from .dag import Dag
 from .team import Layout, Seat
 
@@ -27,16 +28,13 @@ class DagEnvironment(Settings):
     """An episode ends here at the latest."""
 
     def make(self) -> Any:
-        try:
-            from pettingzoo import ParallelEnv
-        except ImportError:
-            raise InputError("dag-marl needs PettingZoo: pip install '.[marl]'") from None
+        pettingzoo = library("pettingzoo", "marl")
         maker = find("dag_environment", self.name)
         try:
             made = maker(**self.options or {})
         except Exception as error:  # a user's class may raise anything
             raise InputError(f"environment: cannot make '{self.name}': {error}") from error
-        if not isinstance(made, ParallelEnv):
+        if not isinstance(made, pettingzoo.ParallelEnv):
             raise InputError(
                 f"environment.name: '{self.name}' must make a pettingzoo.ParallelEnv. "
                 "pettingzoo.utils.aec_to_parallel converts the other kind."
@@ -60,9 +58,7 @@ class World:
     def __init__(self, settings: DagEnvironment, node: Node) -> None:
         self.episodes, self.max_steps, self._node = settings.episodes, settings.max_steps, node
         self._copies = [settings.make() for _ in range(settings.episodes)]
-        from gymnasium import spaces
-
-        self._spaces, first = spaces, self._copies[0]
+        self._spaces, first = library("gymnasium", "marl").spaces, self._copies[0]
         self._agents = list(first.possible_agents)
         arcs = getattr(first.unwrapped, "arcs", None) if settings.arcs is None else settings.arcs
         if arcs is None:
@@ -89,13 +85,12 @@ class World:
 
     def step(self, actions: list[np.ndarray]) -> tuple[View, np.ndarray]:
         """The next view, and each episode's team reward."""
-        observations: list[dict] = []
+        observations: list[dict] = [{} for _ in self._copies]
         rewards = np.zeros((len(self._copies), len(self._agents)))
         chosen = dict(zip(self._agents, map(self._actions, self._done, actions), strict=True))
         for row, copy in enumerate(self._copies):
-            observations.append({})
             if copy.agents:
-                observations[-1], earned, *_ = copy.step({a: chosen[a][row] for a in copy.agents})
+                observations[row], earned, *_ = copy.step({a: chosen[a][row] for a in copy.agents})
                 rewards[row] = [earned.get(agent, 0.0) for agent in self._agents]
         if np.delete(rewards, self.dag.sinks, 1).any():
             self._node.note("Only the sinks of the DAG earn reward. That of the others is ignored.")

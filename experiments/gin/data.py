@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node, generator
 
+from ..reading import undirected
 from . import generated
 from .model import GraphBatch
 from .tu import Collection, read_tu
@@ -48,9 +49,7 @@ class Graphs(ExampleSource):
         else:
             found = getattr(generated, self.generate)(self.graphs, generator(seed, "graphs"))
         nodes = len(found.graph)
-        source, target = found.edges[found.edges[:, 0] != found.edges[:, 1]].T
-        pairs = np.unique(np.r_[source * nodes + target, target * nodes + source])
-        edges = np.stack(np.divmod(pairs, nodes))
+        edges = np.stack(undirected(found.edges, nodes).nonzero())
         values, width = self._features(found, np.bincount(edges[0], minlength=nodes), node)
         graphs, join = _apart(values, edges, found.graph), partial(collate, width=width)
         if found.targets.ndim == 2:
@@ -99,16 +98,14 @@ def _apart(values: Tensor, edges: np.ndarray, graph: np.ndarray) -> list[Labelle
     owner = graph[edges[0]]
     own_edges = torch.from_numpy(within[edges[:, np.argsort(owner, kind="stable")]])
     counts = np.bincount(owner, minlength=len(sizes)).tolist()
-    return [
-        *map(LabelledGraph, values[order].split(sizes.tolist()), own_edges.split(counts, dim=1))
-    ]
+    nodes = values[order].split(sizes.tolist())
+    return list(map(LabelledGraph, nodes, own_edges.split(counts, dim=1)))
 
 
 def collate(graphs: list[LabelledGraph], width: int) -> GraphBatch:
     sizes = torch.tensor([len(graph.nodes) for graph in graphs])
-    shifts = (sizes.cumsum(0) - sizes).repeat_interleave(
-        torch.tensor([graph.edges.shape[1] for graph in graphs])
-    )
+    counts = torch.tensor([graph.edges.shape[1] for graph in graphs])
+    shifts = (sizes.cumsum(0) - sizes).repeat_interleave(counts)
     features = torch.cat([graph.nodes for graph in graphs])
     if not features.is_floating_point():
         features = torch.zeros(len(features), width).scatter_(1, features, 1.0)

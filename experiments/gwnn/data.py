@@ -9,6 +9,7 @@ from scipy.sparse import csr_array
 
 from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node, Partitioner, generator
 
+from ..reading import undirected
 from .model import Subgraph
 from .planetoid import LabelledGraph, read_planetoid
 from .wavelets import unit_rows
@@ -87,13 +88,6 @@ class Nodes(ExampleSource):
             parts=whole.parts[used].tolist(),
             owners=None if clients.overlapping else owners[used],
         )
-
-
-def undirected(edges: np.ndarray, nodes: int) -> csr_array:
-    """Without loops or repeats."""
-    a, b = edges[edges[:, 0] != edges[:, 1]].T
-    pairs = np.unique(np.r_[a * nodes + b, b * nodes + a])
-    return csr_array((np.ones(len(pairs)), np.divmod(pairs, nodes)), (nodes, nodes))
 
 
 def block_model(blocks: int, rng: np.random.Generator) -> LabelledGraph:

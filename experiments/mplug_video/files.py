@@ -1,6 +1,5 @@
 """Reads a caption table, and the video files that it names."""
 
-import importlib
 import math
 import unicodedata
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import torch
 
 from fedlab.core import InputError, Table, read_csv
 
+from ..reading import library, texts
 from .clips import Clip
 
 MAX_ROWS = 100_000
@@ -28,13 +28,6 @@ _TEXT = {
 }
 _NUMBERS = ("start", "end", "similarity")
 _FLAGS = {"1": True, "yes": True, "true": True, "": False, "0": False, "no": False, "false": False}
-
-
-def library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise InputError(f"this needs the package {name}: pip install '.[video]'") from None
 
 
 @dataclass
@@ -77,16 +70,10 @@ def _tidy(text: str) -> str:
 
 
 def _texts(table: Table, key: str) -> list[Any]:
-    if not (name := next(filter(table.has, _TEXT[key]), None)):
-        if key in ("video", "title"):
-            raise InputError(f"{table.source} needs a column named {' or '.join(_TEXT[key])}.")
-        return [""] * len(table)
-    return _cells(table, name)
-
-
-def _cells(table: Table, name: str) -> list[str]:
-    column, codes = table.column(name)
-    return ["" if math.isnan(code) else (column.categories or ())[int(code)] for code in codes]
+    name = next(filter(table.has, _TEXT[key]), key)
+    if key in ("video", "title") and not table.has(name):
+        raise InputError(f"{table.source} needs a column named {' or '.join(_TEXT[key])}.")
+    return texts(table, name)
 
 
 def _numbers(table: Table, typed: Table, name: str) -> list[Any]:
@@ -94,7 +81,7 @@ def _numbers(table: Table, typed: Table, name: str) -> list[Any]:
     if not table.has(name):
         return [None] * len(table)
     column, values = table.column(name)
-    cells = zip(_cells(typed, name), values, strict=True)
+    cells = zip(texts(typed, name), values, strict=True)
     broken = [cell for cell, value in cells if cell.startswith("#") and math.isnan(value)]
     if strangers := column.categories or broken:
         raise InputError(
@@ -135,9 +122,8 @@ def _read_shots(
             raise InputError(f"{video} has no frames with times. Convert it to MP4.")
         unit, first = float(stream.time_base), ticks[0]
         last = max(p.pts + (p.duration or 0) for p in packets)
-    ticks = [
-        t for t in ticks if (start or 0) <= (t - first) * unit < (math.inf if end is None else end)
-    ]
+    until = math.inf if end is None else end
+    ticks = [t for t in ticks if (start or 0) <= (t - first) * unit < until]
     if not ticks:
         raise InputError(
             f"{video} lasts {(last - first) * unit:.1f} s, and has no frame from {start} to {end}. "
@@ -193,7 +179,7 @@ def _square(frame: Any, size: int) -> np.ndarray:
 
 @contextmanager
 def _opened(video: Path) -> Iterator[tuple[Any, Any]]:
-    av = library("av")
+    av = library("av", "video")
     try:
         # A playlist may name other files, but no address.
         with av.open(str(video), options={"protocol_whitelist": "file"}) as container:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fedlab.core import InputError
 
+from ..reading import library
 from .clips import Clip
 from .decoder import Decoder
-from .files import library
 
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 _CLIP_SPREAD = (0.26862954, 0.26130258, 0.27577711)
@@ -18,7 +18,7 @@ _CLIP_SPREAD = (0.26862954, 0.26130258, 0.27577711)
 
 def _load(key: str, kind: str, name: str) -> tuple[Any, Any]:
     """Its own code and pickled weights are never loaded."""
-    transformers = library("transformers")
+    transformers = library("transformers", "video")
     transformers.logging.disable_progress_bar()
     try:
         model = getattr(transformers, kind).from_pretrained(
@@ -61,10 +61,8 @@ class NamedDecoder(Decoder):
 def clip_similarities(name: str, clips: list[Clip]) -> list[float]:
     """The cosine between each title's feature and the mean feature of its frames."""
     model, tokenizer = _load("data.clip_model", "CLIPModel", name)
-    size, longest = (
-        model.config.vision_config.image_size,
-        model.config.text_config.max_position_embeddings,
-    )
+    size = model.config.vision_config.image_size
+    longest = model.config.text_config.max_position_embeddings
     mean, spread = (torch.tensor(numbers)[:, None, None] for numbers in (_CLIP_MEAN, _CLIP_SPREAD))
     scores = []
     for clip in clips:

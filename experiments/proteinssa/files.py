@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedlab.core import InputError, Table, read_csv, read_text, suggest
+from fedlab.core import InputError, read_csv, read_text, suggest
+
+from ..reading import library, texts
 
 Chain = tuple[str, np.ndarray]
 """A letter and the position of the Cα atom, for each residue."""
@@ -40,7 +42,7 @@ def read_entries(path: Path) -> list[Entry]:
     table = read_csv(path, text_columns=_COLUMNS, header=True, missing=["NA", "N/A", "#N/A"])
     table.positions(["file", "label"])
     files, entries, seen = _structures(path.parent), [], set()
-    for name, chain, label, terms, split in zip(*(_texts(table, c) for c in _COLUMNS), strict=True):
+    for name, chain, label, terms, split in zip(*(texts(table, c) for c in _COLUMNS), strict=True):
         if not name:
             raise InputError(f"{path} has a row without a file. Fill it in, or remove the row.")
         file = _located(name, files, path)
@@ -56,10 +58,7 @@ def read_entries(path: Path) -> list[Entry]:
 
 def read_chain(path: Path, name: str = "") -> Chain:
     """Of the first model: the chain of this name, or else the first that is a protein."""
-    try:
-        import gemmi
-    except ImportError:
-        raise InputError("reading structures needs gemmi: pip install '.[proteins]'") from None
+    gemmi = library("gemmi", "proteins")
     # Both formats are ASCII, and PDB's columns would shift at a character of several bytes.
     text = read_text(path).replace("\xa0", " ").encode("ascii", "replace").decode()
     try:
@@ -110,13 +109,6 @@ def _located(name: str, files: dict[str, list[Path]], table: Path) -> Path:
     if found:
         raise InputError(f"{table}: '{name}' may be {found[0]} or {found[1]}. Write its path.")
     raise InputError(f"{table} names '{name}', but {table.parent} has no such PDB or mmCIF file.")
-
-
-def _texts(table: Table, name: str) -> list[str]:
-    if not table.has(name):
-        return [""] * len(table)
-    column, codes = table.column(name)
-    return ["" if np.isnan(code) else (column.categories or ())[int(code)] for code in codes]
 
 
 def _terms(cell: str) -> list[str]:

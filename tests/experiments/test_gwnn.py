@@ -12,9 +12,10 @@ from scipy.linalg import expm
 
 import fedlab
 from fedlab.core import InputError
-from fedlab.experiments.gwnn.data import block_model, undirected
+from fedlab.experiments.gwnn.data import block_model
 from fedlab.experiments.gwnn.planetoid import read_planetoid
 from fedlab.experiments.gwnn.wavelets import heat, laplacian
+from fedlab.experiments.reading import undirected
 from fedlab.protocol.config import load_experiment
 
 SMALL = {"data.blocks": 4}

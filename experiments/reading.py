@@ -1,0 +1,33 @@
+"""What the papers' readers of files share."""
+
+import importlib
+import math
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from fedlab.core import InputError, Table
+
+
+def library(name: str, extra: str) -> Any:
+    """A package that only one of fedlab's extras installs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InputError(f"this needs the package {name}: pip install '.[{extra}]'") from None
+
+
+def texts(table: Table, name: str) -> list[str]:
+    """The cells of a column of text. Those of a column that the table lacks are empty."""
+    if not table.has(name):
+        return [""] * len(table)
+    column, codes = table.column(name)
+    return ["" if math.isnan(code) else (column.categories or ())[int(code)] for code in codes]
+
+
+def undirected(edges: np.ndarray, nodes: int) -> csr_array:
+    """The adjacency matrix of a list of edges, without loops or repeats."""
+    a, b = edges[edges[:, 0] != edges[:, 1]].T
+    pairs = np.unique(np.r_[a * nodes + b, b * nodes + a])
+    return csr_array((np.ones(len(pairs)), np.divmod(pairs, nodes)), (nodes, nodes))
