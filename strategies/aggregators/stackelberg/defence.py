@@ -1,20 +1,11 @@
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
-from fedlab.core import (
-    InputError,
-    Scene,
-    Tensors,
-    Tree,
-    Turn,
-    default_table,
-    generator,
-    seeded_torch,
-)
+from fedlab.core import Property, Scene, Tensors, Tree, Turn, default_table, generator, seeded_torch
 
 from ...vectors import as_vector
 from ..rule import Cohort, secret_generator
@@ -54,16 +45,19 @@ class MetaStackelberg(WithServerRows):
     recovery: Recovery | None = None
     """If given, each step of adaptation searches the model for triggers, to learn against them."""
 
-    def check(self, scene: Scene) -> None:
-        super().check(scene)
+    @model_validator(mode="after")
+    def _recovery_is_used(self) -> Self:
         if self.recovery and not self.adapt_every:
-            raise InputError("aggregator.recovery serves adaptation. Set aggregator.adapt_every.")
-        if scene.schema.task == "classification":
-            return
+            raise ValueError("recovery serves adaptation. Set aggregator.adapt_every.")
+        return self
+
+    def needs(self) -> dict[str, str]:
+        needed = super().needs()
         if any(map(backdoor_share, self.pretrain.attackers)):
-            raise InputError("aggregator.pretrain.attackers: a backdoor needs classes. Remove it.")
-        if self.recovery:
-            raise InputError("aggregator.recovery: a trigger leads to a class. Remove the table.")
+            needed[Property.CLASSES] = "in aggregator.pretrain.attackers, a backdoor needs classes"
+        elif self.recovery:
+            needed[Property.CLASSES] = "in aggregator.recovery, a trigger leads to a class"
+        return needed
 
     def announce(self, turn: Turn) -> Tree:
         super().announce(turn)
@@ -81,8 +75,8 @@ class MetaStackelberg(WithServerRows):
         turn.state = turn.state | {"theta": theta, "scores": [], "losses": []} | repairs
 
     def game(self, scene: Scene, state: Tree) -> Game:
-        clients, pretrain = scene.experiment.clients, self.pretrain
-        count = min(max(clients.per_round or clients.count, 3), _MOST_CLIENTS)
+        pretrain = self.pretrain
+        count = min(max(scene.experiment.clients_in_round(), 3), _MOST_CLIENTS)
         sizes = count, max(1, round(pretrain.faulty * count)), pretrain.rounds, pretrain.episodes
         return Game(scene, state["inputs"], state["targets"], *sizes)
 
