@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -142,10 +143,5 @@ def burst_attention(
     lengths = lengths or [q.shape[-2]] * ring.size
     if len(lengths) != ring.size or {t.shape[-2] for t in (q, k, v)} != {lengths[ring.rank]}:
         raise ValueError(f"the lengths {list(lengths)} do not fit this ring and these shards")
-    return Attend.apply(
-        lambda *shards: forward(ring, lengths, tiling, *shards),
-        lambda *shards: backward(ring, lengths, tiling, *shards),
-        q,
-        k,
-        v,
-    )
+    passes = (partial(one, ring, lengths, tiling) for one in (forward, backward))
+    return Attend.apply(*passes, q, k, v)

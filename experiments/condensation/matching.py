@@ -77,7 +77,9 @@ def match(
             velocity[place].mul_(settings.image_momentum).add_(torch.autograd.grad(gap, own)[0])
             images[place] -= settings.image_lr * velocity[place]
             total += gap.item()
-        for _ in range(steps if left else 0):
+        if not left:  # the network is not used again
+            break
+        for _ in range(steps):
             loss = F.cross_entropy(network(images.flatten(0, 1)), labels)
             slopes = torch.autograd.grad(loss, parameters)
             for parameter, slope in zip(parameters, slopes, strict=True):

@@ -178,9 +178,8 @@ class Server(ServerHalf["PrincipalComponents"]):
         """MV from a cohort's batches, or else from all rows."""
         payload, shapes = {"v": v, "mean": mean, "exact": cohort is None}, {"product": v.shape}
         clients = self._everyone if cohort is None else cohort
-        reply = federation.call(
-            Call("multiply", clients, payload, shapes=shapes, read_only=read_only)
-        )
+        call = Call("multiply", clients, payload, shapes=shapes, read_only=read_only)
+        reply = federation.call(call)
         if not reply.weight:
             raise RunError(f"Round {federation.round}: no client that answered has a row.")
         return reply.mean["product"]

@@ -6,8 +6,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedlab.core import DataSource, Property, Settings, SupervisedExperiment, default_table
+from fedlab.core import DataSource, Property, Settings, SupervisedExperiment, Train, default_table
 
+from ..best_round import table
 from .space import Space
 
 _UNUSED = {
@@ -92,12 +93,10 @@ class FedPop(SupervisedExperiment):
         """The horizon goes into config.toml, so that extending a run does not change its past."""
         found, rounds = super().defaults(raw), raw.get("rounds", 20)
         found["tune"] = {"horizon": rounds if isinstance(rounds, int) and rounds > 0 else 1}
+        found["space"] = _fitting_space(found["server_optimizer"]["name"], table(raw, "train"))
         with suppress(ValueError):  # validation reports it, with the key
-            if hasattr(DataSource.model_validate(raw.get("data", {})), "validation_fraction"):
+            if "validation_fraction" in DataSource.chosen_by(table(raw, "data"))[1].model_fields:
                 found["data"] = {"validation_fraction": 0.1}
-        with suppress(TypeError):
-            server = {**found["server_optimizer"], **raw.get("server_optimizer", {})}
-            found["space"] = _fitting_space(server["name"], {**raw.get("train", {})})
         return found
 
     def needs(self) -> dict[str, str]:
@@ -124,16 +123,13 @@ class FedPop(SupervisedExperiment):
     def with_values(self, values: Mapping[str, float]) -> SupervisedExperiment:
         """The plain experiment that has these settings, but for the dropout."""
         server = {k.removeprefix("server_"): v for k, v in values.items() if "server_" in k}
-        train: dict[str, Any] = {k: v for k, v in values.items() if hasattr(self.train, k)}
+        train: dict[str, Any] = {k: v for k, v in values.items() if k in Train.model_fields}
         if "decay" in values:
             train |= {"schedule": "ExponentialLR", "schedule_options": {"gamma": values["decay"]}}
-        plain: dict[str, Any] = {
-            key: getattr(self, key) for key in SupervisedExperiment.model_fields
-        } | {
-            "workload": "supervised",
-            "server_optimizer": self.server_optimizer.model_copy(update=server),
-            "train": self.train.model_copy(update=train),
-        }
+        plain = {key: getattr(self, key) for key in SupervisedExperiment.model_fields}
+        plain["workload"] = "supervised"
+        plain["server_optimizer"] = self.server_optimizer.model_copy(update=server)
+        plain["train"] = self.train.model_copy(update=train)
         return _Member.model_construct(**plain)
 
 

@@ -14,6 +14,7 @@ from fedlab.core import (
     Reply,
     RunError,
     ServerHalf,
+    Train,
     Tree,
 )
 
@@ -66,7 +67,7 @@ class MemberRound(FederationWrapper):
 
     def _options(self, point: np.ndarray) -> Tree:
         experiment, values = self._experiment, self._experiment.space.values(point)
-        train = {name: value for name, value in values.items() if hasattr(experiment.train, name)}
+        train = {name: value for name, value in values.items() if name in Train.model_fields}
         if "decay" in values:
             lr = train.get("lr", experiment.train.lr)
             train["lr"] = lr * values["decay"] ** (self.inner.round - 1)

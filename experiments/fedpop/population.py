@@ -75,11 +75,10 @@ class Population(ServerHalf[FedPop]):
         if not last and tune.halves and len(members) > 1 and round % tune.rung_rounds == 0:
             kept = sorted(ranks, key=ranks.__getitem__)[: len(members) // tune.quantile]
             members = {number: members[number] for number in sorted(kept)}
-        interval = tune.interval or max(tune.horizon // 20, 1)
-        if (
-            not last
-            and round % (interval if tune.evolves("global") else tune.rung_rounds or 1) == 0
-        ):
+        interval = tune.rung_rounds or 1
+        if tune.evolves("global"):
+            interval = tune.interval or max(tune.horizon // 20, 1)
+        if not last and round % interval == 0:
             members = self._evolved(members, round)
         values = self._space.values(members[leader]["point"])
         metrics = {"validation_loss": latest[leader]} if math.isfinite(latest[leader]) else {}

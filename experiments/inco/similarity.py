@@ -5,6 +5,8 @@
 So the mean over the pairs of m clients is (‖ΣK‖² − m) / (m (m − 1)), whatever their widths.
 """
 
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,18 +36,13 @@ def stage_grams(module: nn.Module, inputs: Any) -> dict[str, Tensor]:
     weighted = [(name, part) for name, part in children.items() if [*part.parameters()]]
     grams = {}
 
-    def recorder(name: str) -> Any:
-        def record(_part: nn.Module, _inputs: Any, outputs: Any) -> None:
-            if isinstance(outputs, Tensor):
-                grams[name] = unit_gram(outputs).cpu()
-
-        return record
+    def record(name: str, _part: nn.Module, _inputs: Any, outputs: Any) -> None:
+        if isinstance(outputs, Tensor):
+            grams[name] = unit_gram(outputs).cpu()
 
     watched = {**(stages or dict[str, nn.Module](weighted[:-1])), "outputs": module}
-    hooks = [part.register_forward_hook(recorder(name)) for name, part in watched.items()]
-    try:
+    with ExitStack() as hooks:
+        for name, part in watched.items():
+            hooks.enter_context(part.register_forward_hook(partial(record, name)))
         module(inputs)
-    finally:
-        for hook in hooks:
-            hook.remove()
     return grams

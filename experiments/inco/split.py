@@ -45,9 +45,8 @@ class Split(Settings):
             changes["blocks"] = first_blocks(blocks, share, by_stage=self.kind != "layer")
         if share < 1 and self.kind in ("width", "hetero"):
             unit = getattr(model, "width_unit", 1)
-            changes["width"] = unit * max(
-                1, round(share * self._setting(model, "width", int) / unit)
-            )
+            width = self._setting(model, "width", int)
+            changes["width"] = unit * max(1, round(share * width / unit))
         return changes
 
     def _setting(self, model: Model, key: str, kind: type) -> Any:

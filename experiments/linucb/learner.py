@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+Rewards = Callable[[slice, np.ndarray], np.ndarray]
+
 
 def terms(features: np.ndarray, rewards: np.ndarray) -> np.ndarray:
     """Each user's part of the two sums. With ‖x‖ ≤ 1 and 0 ≤ y ≤ 1, entries lie in [−1, 1]."""
@@ -29,7 +31,7 @@ def scores(features: np.ndarray, sums: np.ndarray, ridge: float, beta: float) ->
 
 def play(
     features: np.ndarray,
-    reward_of: Callable[[slice, np.ndarray], np.ndarray],
+    reward_of: Rewards,
     sums: np.ndarray,
     ridge: float,
     beta: float,

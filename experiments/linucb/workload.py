@@ -5,7 +5,7 @@ The server keeps the latest release of each level, and adds up those at the set 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -30,11 +30,10 @@ from fedlab.core import (
     step,
 )
 
-from .learner import play
+from .learner import Rewards, play
 from .mechanisms import Gaussian, Privacy, VectorSum, calibrate, epsilon_spent, levels
 
 MAX_FEATURES = 256
-Rewards = Callable[[slice, np.ndarray], np.ndarray]
 
 
 class LinUCB(Settings):
@@ -93,16 +92,13 @@ class Silos(ClientHalf["PrivateLinUCB"]):
         contexts = world.contexts(client.id, count, rng)
         block = np.hstack([contexts, np.ones((count, 1))])
         block /= np.linalg.norm(block, axis=1, keepdims=True)
-        features = np.einsum("ab,nd->nabd", np.eye(world.arms), block).reshape(
-            count, world.arms, -1
-        )
-        return (
-            features,
-            lambda users, arms: np.asarray(
-                world.rewards(client.id, contexts[users], arms, rng), float
-            ),
-            world.expected_rewards(client.id, contexts),
-        )
+        by_arm = np.einsum("ab,nd->nabd", np.eye(world.arms), block)
+        features = by_arm.reshape(count, world.arms, -1)
+
+        def reward_of(users: slice, arms: np.ndarray) -> np.ndarray:
+            return np.asarray(world.rewards(client.id, contexts[users], arms, rng), float)
+
+        return features, reward_of, world.expected_rewards(client.id, contexts)
 
 
 class Coordinator(ServerHalf["PrivateLinUCB"]):
@@ -111,9 +107,8 @@ class Coordinator(ServerHalf["PrivateLinUCB"]):
         d, syncs = experiment.dimension, experiment.syncs
         noise = math.sqrt(levels(syncs) * experiment.mechanism.variance)
         # λ must outweigh the spectral norm of the noise in Σ x xᵀ.
-        self._ridge = max(
-            1, 2 * noise * (math.sqrt(d) + math.sqrt(math.log(syncs / settings.alpha)))
-        )
+        norm = math.sqrt(d) + math.sqrt(math.log(syncs / settings.alpha))
+        self._ridge = max(1, 2 * noise * norm)
         self._length = d * (d + 3) // 2
 
     def total_rounds(self) -> int:
@@ -128,9 +123,8 @@ class Coordinator(ServerHalf["PrivateLinUCB"]):
         beta = math.sqrt(2 * math.log(2 / settings.alpha) + growth) + math.sqrt(self._ridge)
         payload = {"sums": self._sums(state), "ridge": self._ridge, "beta": beta}
         silos, shapes = range(settings.silos), {"node": [self._length]}
-        reply = federation.call(
-            Call("synchronize", silos, payload, shapes=shapes, quorum=len(silos))
-        )
+        call = Call("synchronize", silos, payload, shapes=shapes, quorum=len(silos))
+        reply = federation.call(call)
         level = _lowest_bit(k)
         nodes = {j: node for j, node in state["nodes"].items() if j > level}
         totals = {name: state["totals"].get(name, 0) + x for name, x in reply.metrics.items()}
@@ -144,11 +138,8 @@ class Coordinator(ServerHalf["PrivateLinUCB"]):
         upper = torch.zeros(d, d, dtype=sums.dtype)
         upper[tuple(torch.triu_indices(d, d))] = sums[:-d]
         gram = upper + upper.triu(1).T + self._ridge * torch.eye(d)
-        return {
-            "gram": gram,
-            "moment": sums[-d:].clone(),
-            "theta": torch.linalg.solve(gram, sums[-d:]),
-        }
+        moment = sums[-d:].clone()
+        return {"gram": gram, "moment": moment, "theta": torch.linalg.solve(gram, moment)}
 
     def _sums(self, state: Any) -> np.ndarray:
         return sum(state["nodes"].values(), np.zeros(self._length))

@@ -25,9 +25,7 @@ class Cider:
             penalty = math.exp(-((len(caption) - len(reference)) ** 2) / (2 * SIGMA**2))
             for n in ORDERS:
                 own, wanted = self._weights(caption, n), self._weights(reference, n)
-                shared = sum(
-                    min(own.get(gram, 0), weight) * weight for gram, weight in wanted.items()
-                )
+                shared = sum(min(own.get(gram, 0), w) * w for gram, w in wanted.items())
                 norms = math.hypot(*own.values()) * math.hypot(*wanted.values())
                 total += penalty * shared / norms if norms else 0.0
         return 10 * total / (len(ORDERS) * len(references))

@@ -44,20 +44,17 @@ class Decoder(nn.Module):
         """−Σ log p(wₗ | w₍<ₗ₎, video) of each text after its prefix, with the end token."""
         sums = []
         for tokens, features in self._read(prefix, prompt, texts):
-            losses = F.cross_entropy(
-                self.logits(features[:, :-1]).flatten(0, 1), tokens.flatten(), reduction="none"
-            )
+            logits = self.logits(features[:, :-1])
+            losses = F.cross_entropy(logits.flatten(0, 1), tokens.flatten(), reduction="none")
             sums.append(losses.view_as(tokens).sum(1))
         return torch.cat(sums)
 
     def last_features(self, prefix: Tensor, texts: list[str]) -> Tensor:
         """The feature of each text's last token, which has seen the video and the whole text."""
-        return torch.cat(
-            [
-                features[torch.arange(len(tokens)), (tokens >= 0).sum(1) - 1]
-                for tokens, features in self._read(prefix, CAPTION, texts)
-            ]
-        )
+        found = []
+        for tokens, features in self._read(prefix, CAPTION, texts):
+            found.append(features[torch.arange(len(tokens)), (tokens >= 0).sum(1) - 1])
+        return torch.cat(found)
 
     @torch.no_grad()
     def generate(self, prefix: Tensor, prompt: str, longest: int) -> list[str]:
@@ -69,9 +66,8 @@ class Decoder(nn.Module):
                 chosen = self.logits(self.features(embedded)[:, -1]).argmax(1, keepdim=True)
                 tokens = torch.cat([tokens, chosen], 1)
                 embedded = torch.cat([embedded, self.embedding(chosen)], 1)
-            texts += [
-                self.decode(row[: [*row, self.end].index(self.end)]) for row in tokens.tolist()
-            ]
+            for row in tokens.tolist():
+                texts.append(self.decode(row[: row.index(self.end)] if self.end in row else row))
         return texts
 
     @property
@@ -103,12 +99,8 @@ class TinyDecoder(Decoder):
 
     def __init__(self) -> None:
         super().__init__()
-        self.words = [
-            "<end>",
-            CAPTION,
-            CATEGORY,
-            *sorted({w for s in SCENES for w in title_of(s).split()}),
-        ]
+        vocabulary = {word for scene in SCENES for word in title_of(scene).split()}
+        self.words = ["<end>", CAPTION, CATEGORY, *sorted(vocabulary)]
         self.embedding = nn.Embedding(len(self.words), self.WIDTH)
         self.positions = nn.Parameter(torch.randn(2 * MAX_TOKENS, self.WIDTH) * 0.02)
         self.attention = nn.ModuleList(Attention(self.WIDTH, 2) for _ in range(2))

@@ -49,14 +49,11 @@ class TimeSformer(nn.Module):
         pixels = pixels - pixels.mean((1, 2, 3, 4), keepdim=True)
         x = self.patches(pixels.flatten(0, 1)).flatten(2).mT + self.space
         # Other frame counts take the times at the same fractions of the clip.
-        x = (
-            x.unflatten(0, (clips, count))
-            + self.time[torch.arange(count) * len(self.time) // count]
-        )
+        times = self.time[torch.arange(count) * len(self.time) // count]
+        x = x.unflatten(0, (clips, count)) + times
         for temporal, spatial, mlp in zip(self.temporal, self.spatial, self.mlps, strict=True):
-            x = x + temporal(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (clips, -1)).transpose(
-                1, 2
-            )
+            by_patch = x.transpose(1, 2).flatten(0, 1)
+            x = x + temporal(by_patch).unflatten(0, (clips, -1)).transpose(1, 2)
             x = x + spatial(x.flatten(0, 1)).view_as(x)
             x = x + mlp(x)
         return self.norm(x).flatten(1, 2)

@@ -62,9 +62,8 @@ class VideoTask(Task):
         """The generated name must be exact. For the top five, names are ranked by likelihood."""
         decoder, names = seen.network.decoder, seen.batch.categories
         written = decoder.generate(seen.prefix, CATEGORY, self.max_tokens)
-        exact = [
-            text == clip.category for text, clip in zip(written, seen.batch.clips, strict=True)
-        ]
+        clips = seen.batch.clips
+        exact = [text == clip.category for text, clip in zip(written, clips, strict=True)]
         surprises = [decoder.surprise(seen.prefix, CATEGORY, [n] * len(written)) for n in names]
         best = torch.stack(surprises, 1).argsort(1)[:, :5].cpu()
         return {
@@ -75,12 +74,9 @@ class VideoTask(Task):
     def _captions(self, seen: Seen) -> dict[str, Tensor]:
         held_out = seen.batch.held_out
         assert held_out, "only held-out clips are scored"
-        written = [
-            *map(words, seen.network.decoder.generate(seen.prefix, CAPTION, self.max_tokens))
-        ]
-        pairs = [
-            *zip(written, (held_out.references[c.place] for c in seen.batch.clips), strict=True)
-        ]
+        written = seen.network.decoder.generate(seen.prefix, CAPTION, self.max_tokens)
+        wanted = [held_out.references[clip.place] for clip in seen.batch.clips]
+        pairs = list(zip(map(words, written), wanted, strict=True))
         return {
             "accuracy": torch.tensor([caption in references for caption, references in pairs]),
             "cider": torch.tensor([100 * held_out.cider.score(*pair) for pair in pairs]),
@@ -105,10 +101,8 @@ class VideoTask(Task):
 
 
 def _gallery_ranks(network: VideoNetwork, clips: list[Clip]) -> Tensor:
-    prefixes, titles = (
-        network.prefix(torch.stack([c.frames for c in clips])),
-        [c.title for c in clips],
-    )
+    prefixes = network.prefix(torch.stack([clip.frames for clip in clips]))
+    titles = [clip.title for clip in clips]
     odds = torch.stack([network.match(own.expand(len(clips), -1, -1), titles) for own in prefixes])
     return ranks(odds.cpu(), torch.tensor([[a.matches(b) for b in clips] for a in clips]))
 

@@ -34,10 +34,8 @@ class SplitMetrics(Referee[Vertical]):
         if len(correlations) <= MAX_SEARCHED_COLUMNS:
             search = Search(correlations, sizes, experiment.split.generations, rng)
             found["estimated_beta"] = search.beta(found["icor"])
-        pcors = pcor_matrix(correlations, parties).tolist()
-        cells = {
-            a: dict(zip(blocks, row, strict=True)) for a, row in zip(blocks, pcors, strict=True)
-        }
+        pcors = zip(blocks, pcor_matrix(correlations, parties).tolist(), strict=True)
+        cells = {name: dict(zip(blocks, row, strict=True)) for name, row in pcors}
         caption = f"The parties have {', '.join(map(str, sizes))} columns."
         if max(sizes) > min(sizes) + 1:
             caption += " Between parties of unequal sizes, Pcor is inflated and may exceed 1."

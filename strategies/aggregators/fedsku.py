@@ -63,9 +63,9 @@ class FedSKU(WithServerRows):
     def rule(self, cohort: Cohort, turn: Turn) -> Tensor:
         admitted = self._filter.admits(cohort, turn).clone()
         flagged, updates = (~admitted).nonzero()[:, 0], cohort.updates.clone()
-        groups = flagged[:, None] if self.per_model else [flagged] if len(flagged) else []
+        groups = flagged[:, None] if self.per_model else [flagged]
         with seeded_torch(turn.scene.experiment.seed, "fedsku", turn.round):
-            for group in groups:
+            for group in filter(len, groups):
                 suspect = partial(outputs_of, _mean_model(cohort, group, turn), scene=turn.scene)
                 triggers, _ = self.recovery.triggers(suspect, turn.state["inputs"])
                 if not len(triggers):

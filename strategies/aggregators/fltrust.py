@@ -29,11 +29,8 @@ class FLTrust(WithServerRows):
 def _server_update(turn: Turn) -> Tensor:
     """The server trains on its rows as [train] tells a client to."""
     scene, inputs, targets = turn.scene, turn.state["inputs"], turn.state["targets"]
-    network, train, task = (
-        scene.network,
-        scene.experiment.train.by_round()(turn.round),
-        task_of(scene),
-    )
+    network, task = scene.network, task_of(scene)
+    train = scene.experiment.train.by_round()(turn.round)
     network.load(turn.model)
     network.module.train()
     optimizer = train.build_optimizer(parameters_of(network.live(), scene).values())

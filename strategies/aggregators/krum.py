@@ -19,7 +19,7 @@ class Krum(Filter):
     """How many of a round's clients may be faulty: f. By default the most with n ≥ 2f + 3."""
 
     def adjust(self, experiment: LearningExperiment) -> dict[str, Settings]:
-        n = experiment.clients.per_round or experiment.clients.count
+        n = experiment.clients_in_round()
         if self.faulty and n < 2 * self.faulty + 3:
             raise InputError(
                 f"aggregator.faulty: to withstand {self.faulty}, Krum needs {2 * self.faulty + 3} "

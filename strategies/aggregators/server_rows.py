@@ -1,7 +1,7 @@
 """Aggregators for which the server holds a few clean rows of its own."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from fedlab.core import (
     Partitioner,
     Property,
     Scene,
-    SupervisedExperiment,
     Task,
     Tensors,
     Tree,
@@ -37,9 +36,8 @@ class WithServerRows(RobustAggregator):
 
     def needs(self) -> dict[str, str]:
         whole = Property.GLOBAL_MODEL, Property.ONLY_DELTA, Property.SAME_ARCHITECTURE
-        needed = super().needs() | dict.fromkeys(
-            whole, f"{self.name} runs whole models on the server"
-        )
+        why = f"{self.name} runs whole models on the server"
+        needed = super().needs() | dict.fromkeys(whole, why)
         needed[Property.LABELLED_ROWS] = f"{self.name} needs labelled rows on the server"
         needed[Property.TENSOR_INPUTS] = f"{self.name} needs inputs that are arrays of numbers"
         if self.data is None:
@@ -64,16 +62,15 @@ class WithServerRows(RobustAggregator):
             return
         if not turn.simulated:
             raise InputError(f"{self.name} needs the server's own rows. Set aggregator.data.path.")
-        experiment = cast(SupervisedExperiment, turn.scene.experiment)
+        experiment = turn.scene.experiment
         turn.state = turn.state | self._drawn(experiment.data, experiment.clients, turn.scene)
 
     def _drawn(self, source: DataSource, clients: Partitioner, scene: Scene) -> dict[str, Any]:
         seed = scene.experiment.seed
         rng, data = generator(seed, "server rows"), source.open(clients, seed, Node({}, True))
         data.prepare(scene.schema)
-        pool = data.train(
-            rng.choice(clients.count, min(clients.count, self.max_rows), False).tolist()
-        )
+        lenders = rng.choice(clients.count, min(clients.count, self.max_rows), replace=False)
+        pool = data.train(lenders.tolist())
         numbers = rng.permutation(np.unique(pool.row_numbers()))[: self.max_rows]
         rows = pool.rows.take(torch.from_numpy(numbers))
         inputs = dense(rows.inputs)
@@ -83,7 +80,7 @@ class WithServerRows(RobustAggregator):
 
 
 def task_of(scene: Scene) -> Task:
-    return cast(SupervisedExperiment, scene.experiment).task_for(scene.schema)
+    return scene.experiment.task_for(scene.schema)
 
 
 def parameters_of(weights: Mapping[str, Tensor], scene: Scene) -> Tensors:

@@ -40,10 +40,8 @@ class Backdoor(Faulty):
         return super().needs() | {Property.TENSOR_INPUTS: "a backdoor patches arrays of numbers"}
 
     def check(self, scene: Scene) -> None:
-        labelled = (
-            scene.schema.task in ("classification", "multilabel") or scene.experiment.plays_arms
-        )
-        if not labelled:
+        labelled = scene.schema.task in ("classification", "multilabel")
+        if not (labelled or scene.experiment.plays_arms):
             raise InputError("attack.name: a backdoor needs data with classes or labels.")
         self._target(scene)
         if self.pieces > 1:
@@ -64,11 +62,9 @@ class Backdoor(Faulty):
         streams = np.repeat(uploads.streams("backdoor"), pool.sizes)
         draws = uniform(streams, pool.positions())
         marked = torch.from_numpy(np.repeat(faulty, pool.sizes) & (draws < self.poisoned))
-        ranks = (
-            np.searchsorted(np.unique(self.clients), uploads.clients)
-            if self.clients
-            else np.array(uploads.clients)
-        )
+        ranks = np.array(uploads.clients)
+        if self.clients:
+            ranks = np.searchsorted(np.unique(self.clients), ranks)
         masks, own = self._pieces(uploads.scene), np.repeat(ranks % self.pieces, pool.sizes)
         masks = torch.cat([masks, torch.zeros_like(masks[:1])])  # the last leaves a row as it is
         choice = torch.from_numpy(own).where(marked, -1)

@@ -27,15 +27,14 @@ class InnerProduct(Faulty):
 
     def send(self, uploads: Uploads) -> None:
         if uploads.announced is None:  # nobody honest was drawn
-            return self.multiply(uploads, -self.scale)
+            self.multiply(uploads, -self.scale)
+            return
         faulty, values = torch.from_numpy(self.among(uploads)), Tensors(uploads.values)
         for name, mean in uploads.announced.items():
             values[name] = values[name].clone()
             values[name][faulty] = -self.scale * mean.to(values[name])
         uploads.values = values
-        return None
 
     def needs(self) -> dict[str, str]:
-        return super().needs() | {
-            Property.SAME_ARCHITECTURE: "ipm sends the mean of others' updates"
-        }
+        why = "ipm sends the mean of others' updates"
+        return super().needs() | {Property.SAME_ARCHITECTURE: why}

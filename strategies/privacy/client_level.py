@@ -89,9 +89,8 @@ class ClientPrivacy(GaussianPrivacy):
         mean = aggregate.mean = Tensors(aggregate.mean)
         if (under := mean.pop(_UNDER, None)) is not None and self.quantile and aggregate.share:
             excess = min(max(float(under) + 0.5, 0), 1) - self.quantile
-            turn.state = turn.state | {
-                "clip": turn.state["clip"] * math.exp(-self.quantile_lr * excess)
-            }
+            clip = turn.state["clip"] * math.exp(-self.quantile_lr * excess)
+            turn.state = turn.state | {"clip": clip}
         for name in mean:
             if name.startswith("buffers/") and name.endswith("running_var"):
                 # Noise must not take a variance to 0, or below.
@@ -105,9 +104,8 @@ class ClientPrivacy(GaussianPrivacy):
     def _noised(self, stack: Tensors, bound: float, secret: Secret, scene: Scene) -> Tensors:
         z, share = self.multiplier(scene.experiment), self.quantile_share if self.quantile else 0
         covered = _covered(stack)
-        noisy = _plus_noise(
-            covered, secret.normal("noise", covered), z * bound / math.sqrt(1 - share)
-        )
+        deviation = z * bound / math.sqrt(1 - share)
+        noisy = _plus_noise(covered, secret.normal("noise", covered), deviation)
         if self.quantile:
             under = stack.only([_UNDER])
             noisy |= _plus_noise(under, secret.normal("quantile", under), z / 2 / math.sqrt(share))
@@ -150,8 +148,8 @@ class Central(ClientPrivacy):
             uploads.values[_UNDER] = values[_UNDER].clamp(-0.5, 0.5)
 
     def receive(self, aggregate: Aggregate, turn: Turn) -> None:
-        experiment = turn.scene.experiment
-        expected = experiment.clients.per_round or experiment.clients.count
+        clients = turn.scene.experiment.clients
+        expected = clients.per_round or clients.count
         total = (aggregate.reply.total or aggregate.mean).map(lambda tensor: tensor[None])
         noisy = self._noised(total, turn.state["clip"], turn.secret(), turn.scene)
         aggregate.mean = noisy.map(lambda tensor: tensor[0] / expected)

@@ -84,9 +84,8 @@ def outcomes(
     """Mean losses over the rounds, without exploration. Either policy may be a stack of them."""
     episodes = max(len(policy) if policy.ndim == 3 else 1 for policy in (theta, phi))
     players = Player(theta, explores=False), kind, Player(phi, explores=False)
-    return Losses(
-        *(own[1:].mean(0) for own in replace(game, episodes=episodes).play(*players, rng))
-    )
+    losses = replace(game, episodes=episodes).play(*players, rng)
+    return Losses(*(own[1:].mean(0) for own in losses))
 
 
 def defender_gradient(
