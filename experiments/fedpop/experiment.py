@@ -109,7 +109,7 @@ class FedPop(SupervisedExperiment):
     @model_validator(mode="after")
     def _can_be_tuned(self) -> Self:
         for key, reason in _UNUSED.items():
-            if getattr(self, key):
+            if key in self.model_fields_set and getattr(self, key):  # privacy may add a sampler
                 raise ValueError(f"[{key}] cannot be tuned: {reason}. Remove it.")
         for axis in self.space.axes():
             key = axis.name.removeprefix("server_")

@@ -155,6 +155,7 @@ def test_real_sites_tune_as_the_simulation_does(run, sites):
         ("strategy.name=scaffold", "each client keeps variables"),
         ("strategy.name=fedrep", "ranks global models"),
         ("privacy.epsilon=1.0", "losses steer the tuning"),
+        ("sampler.name=uniform", "all members must train one cohort"),
         ("data.validation_fraction=0", "needs validation rows"),
         ("space.lr=[1,0.1]", r"write \[least, greatest\]"),
         ("space.dropout=[0,0.5]", "no dropout layer"),
