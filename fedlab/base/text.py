@@ -1,24 +1,22 @@
 """Reads a text file however it was saved: gzipped or not, in any common encoding and line end."""
 
-import codecs
 import gzip
+import math
 import re
 import zlib
 from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from .errors import InputError
 
 MAX_TEXT_BYTES = 1 << 30
 MAX_LINE = 1 << 24
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
+"""In order of preference. UTF-16 and UTF-32 stand for those with a byte-order mark."""
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -57,11 +55,8 @@ def _unpacked(file: BufferedReader) -> BufferedReader | gzip.GzipFile:
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """A file's text, with every line ending in a newline alone."""
-    try:
-        text = _decode(read_bytes(path, limit))
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
+    text = _decode(read_bytes(path, limit))
+    if text is None or "\0" in text:
         raise InputError(
             f"{path} is not a text file, or its encoding is unusual. Save it as UTF-8."
         )
@@ -82,15 +77,24 @@ def lines_of(text: str) -> Iterator[str]:
     return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
 
 
-def _decode(content: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if content.startswith(mark):
-            return content.decode(encoding)
-    start = content[:200]
-    for zeros, encoding in ((start[1::2], "utf-16-le"), (start[::2], "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 2:
-            return content.decode(encoding)
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252")
+def _decode(content: bytes) -> str | None:
+    matches = from_bytes(
+        content,
+        steps=1,
+        chunk_size=64,
+        threshold=math.inf,
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    )
+    # best() ranks by likeness to prose, and so takes tables in UTF-8 for Windows-1252 or UTF-16.
+    # str(match) is not safe either: a match may merge two encodings whose texts differ.
+    found = {name for match in matches for name in match.could_be_from_charset}
+    texts = (content.decode(name).removeprefix("\ufeff") for name in _ENCODINGS if name in found)
+    return max(texts, key=_plausibility, default=None)
+
+
+def _plausibility(text: str) -> tuple[bool, bool]:
+    """UTF-16 is full of NULs if read byte by byte, and has no separators in the wrong order."""
+    start = text[:200]
+    familiar = start.isascii() or bool(re.search(r'[\n\r\t ,;|"]', text))
+    return start.count("\0") <= len(start) / 4, familiar

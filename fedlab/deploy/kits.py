@@ -15,6 +15,7 @@ from typing import Annotated, Any, NamedTuple, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedlab.base.errors import InputError
+from fedlab.base.text import read_text
 
 from .keys import PublicKeys
 
@@ -98,12 +99,8 @@ class Kit:
     def _settings(self, name: str, model: type[S]) -> S:
         path = self.path / name
         try:
-            if path.stat().st_size > _MAX_SETTINGS_BYTES:
-                raise ValueError("it is over 1 MiB")
-            content = path.read_bytes()
-            wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")  # as Windows editors may save it
-            text = content.decode("utf-16" if wide else "utf-8-sig")
-            return model.model_validate(tomllib.loads("\n".join(text.splitlines())))
+            path.stat()  # for the advice below
+            return model.model_validate(tomllib.loads(read_text(path, _MAX_SETTINGS_BYTES)))
         except FileNotFoundError:
             problem = "it does not exist. Name a kit that `fedlab deploy init` wrote"
         except ValidationError as error:
@@ -112,7 +109,7 @@ class Kit:
             if first["type"] == "extra_forbidden":
                 problem = f"unknown key '{first['loc'][0]}'. Use {', '.join(model.model_fields)}"
         except (OSError, ValueError) as error:
-            problem = str(error)
+            problem = str(error).replace(str(path), "it").rstrip(".")
         raise InputError(f"cannot use {path}: {problem}.")
 
 
