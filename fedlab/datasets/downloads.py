@@ -2,9 +2,12 @@
 
 import hashlib
 import os
+import ssl
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+
+from platformdirs.unix import Unix
 
 from fedlab.core import InputError, read_bytes
 
@@ -14,7 +17,7 @@ MAX_BYTES = 256 << 20
 def cache_folder() -> Path:
     if chosen := os.environ.get("FEDLAB_CACHE"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedlab"
+    return Unix("fedlab").user_cache_path  # on macOS too, where existing caches lie in ~/.cache
 
 
 def fetch(address: str, sha256: str, folders: Sequence[Path]) -> Path:
@@ -39,7 +42,7 @@ def fetch(address: str, sha256: str, folders: Sequence[Path]) -> Path:
             if not _matches(partial, sha256):
                 raise OSError("it came with the wrong checksum")
             partial.replace(target)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise InputError(
             f"cannot download {address}: {error}. Fetch it another way, and save it as {target}."
         ) from None
@@ -54,23 +57,16 @@ def _matches(path: Path, sha256: str) -> bool:
 
 
 def _download(address: str, target: Path) -> None:
-    from http.client import HTTPException
-    from urllib.request import urlopen
+    from pooch import HTTPDownloader
+    from tqdm import tqdm
 
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+    class LimitedProgress(tqdm):
+        def update(self, size: int) -> None:
+            if target.stat().st_size > MAX_BYTES:
+                raise OSError(f"it is larger than {MAX_BYTES >> 20} MiB")
+            super().update(size)
 
-    columns = "{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn()
-    try:
-        with (
-            urlopen(address, timeout=30) as response,
-            target.open("wb") as file,
-            Progress(*columns, console=Console(stderr=True)) as progress,
-        ):
-            task = progress.add_task(target.name, total=response.length)
-            while block := response.read(1 << 16):
-                progress.advance(task, file.write(block))
-                if file.tell() > MAX_BYTES:
-                    raise OSError(f"it is larger than {MAX_BYTES >> 20} MiB")
-    except (HTTPException, ValueError) as error:
-        raise OSError(repr(error)) from None
+    # The system's certificates, which a company's mirror or proxy may need.
+    trusted = ssl.get_default_verify_paths().cafile or True
+    with LimitedProgress(desc=target.name, total=1, unit="B", unit_scale=True) as progress:
+        HTTPDownloader(progress, 1 << 16, timeout=30, verify=trusted)(address, target, None)

@@ -33,7 +33,7 @@ def test_a_file_is_downloaded_once_with_a_progress_bar(server, tmp_path, capsys)
     folder, address = server
     (folder / "a.txt").write_bytes(CONTENT)
     assert fetch(f"{address}/a.txt", SHA256, [tmp_path / "cache"]).read_bytes() == CONTENT
-    assert "1.0/1.0 kB" in capsys.readouterr().err
+    assert "1.00k/1.00k" in capsys.readouterr().err
     (folder / "a.txt").unlink()
     assert fetch(f"{address}/a.txt", SHA256, [tmp_path / "cache"]) == tmp_path / "cache/a.txt"
 
@@ -49,6 +49,17 @@ def test_a_failed_download_leaves_nothing(server, tmp_path, monkeypatch, served,
     with pytest.raises(InputError, match=f"{message}.* save it as .*cache/a.txt"):
         fetch(f"{address}/a.txt", SHA256, [tmp_path / "cache"])
     assert not list((tmp_path / "cache").iterdir())
+
+
+def test_the_cache_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("FEDLAB_CACHE", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", "")
+    assert downloads.cache_folder() == tmp_path / ".cache/fedlab"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "all"))
+    assert downloads.cache_folder() == tmp_path / "all/fedlab"
+    monkeypatch.setenv("FEDLAB_CACHE", "~/own")
+    assert downloads.cache_folder() == tmp_path / "own"
 
 
 def test_the_cache_can_be_filled_by_hand_and_is_checked(server, tmp_path):
