@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedlab.core import InputError, read_text
+from fedlab.data.readers.dialect import SEPARATORS, find_separator, stated_separator
 
 MAX_TITLE_ROWS = 10
 
-_SEPARATORS = "\t;,|"
 _COMMENT = re.compile(r"(%|//|```|#(?!\w+\s*[\t;,| ]\s*#\w)|\"# ).*")  # but "#a #b" links two tags
 _REMARK = re.compile(r"\s+#(\s.*|[^\s,;|]*\s.*)?$")
 _DICT = re.compile(r"""[\t;,| ]+"?(\{.*\})"?$""")  # as networkx writes an edge's attributes
 _WEIGHT = re.compile(r"""weight['"]+:\s*(?:np\.\w+\()?([^,})]+)""")
-_SPACED = re.compile(r"\d+ +\d+\s|[^\s,;|]+ +[^\s,;|]+ +-?\d+,\d+$")
 _WHOLE = re.compile(r"-?\d+(\.0+|(\.\d+)?[eE]\+\d\d)?")
 
 
@@ -32,13 +31,14 @@ def read_rows(path: Path) -> list[Row]:
     separator = None
     for place, line in enumerate(tidy(read_text(path)).split("\n"), 1):
         bare = line.strip()
-        if not lines and re.fullmatch(r'"?sep=.?"?', bare):
-            separator = line.strip('"')[4:5] or None
-        elif bare.strip(_SEPARATORS + ' "') and not _COMMENT.match(bare):
+        if not lines and (stated := stated_separator(line)) is not None:
+            separator = stated
+        elif bare.strip(SEPARATORS + ' "') and not _COMMENT.match(bare):
             lines.append((place, _without_extras(line) if "{" in line or "#" in line else line))
     if not lines:
         raise InputError(f"{path} is empty, or holds only comments.")
-    separator = separator or _separator([line for _, line in lines[:: len(lines) // 500 + 1]])
+    sample = [line for _, line in lines[:: len(lines) // 500 + 1]]
+    separator = separator or find_separator("\n".join(sample), len(sample), ragged=True)
     rows: list[Row] = []
     for place, line in lines:
         try:
@@ -105,16 +105,6 @@ def _without_extras(line: str) -> str:
     if found and (before[-1:].isdigit() or found[0].lstrip()[:2] in ("#", "# ")):
         return before if re.search(r"[\t;,| ]", before) else line
     return line
-
-
-def _separator(sample: list[str]) -> str:
-    """The one that most lines have. A space stands for any run of white space."""
-    if sum(bool(_SPACED.match(line.strip())) for line in sample) > len(sample) / 2:
-        return " "
-    unquoted = [re.sub(r'"[^"]*"', "q", line.strip(" ")) for line in sample]
-    lines_with = {mark: sum(mark in line for line in unquoted) for mark in _SEPARATORS}
-    best = max(lines_with, key=lines_with.__getitem__)
-    return best if lines_with[best] >= len(sample) / 2 else " "
 
 
 def _split(line: str, separator: str) -> list[str]:

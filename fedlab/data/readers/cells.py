@@ -42,16 +42,16 @@ class Cells:
     """Whether every spelling is a category of its own."""
 
     @classmethod
-    def of(cls, name: str, cells: Sequence[str], missing: Sequence[str], verbatim: bool) -> "Cells":
+    def of(
+        cls, name: str, cells: list[str], rows: np.ndarray, missing: Sequence[str], verbatim: bool
+    ) -> "Cells":
+        """From a dictionary-encoded column: `rows` are positions in `cells`, or −1."""
         absent, texts = {mark.casefold() for mark in missing} | {""}, dict[str, int]()
-        code = {
-            cell: -1
-            if (text := cell.strip()).casefold() in absent
-            else texts.setdefault(text, len(texts))
-            for cell in dict.fromkeys(cells)
-        }
-        codes = np.fromiter(map(code.__getitem__, cells), int, len(cells))
-        return cls(name, list(texts), codes, verbatim)
+        codes = [
+            -1 if text.casefold() in absent else texts.setdefault(text, len(texts))
+            for text in map(str.strip, cells)
+        ]
+        return cls(name, list(texts), np.array([*codes, -1])[rows], verbatim)
 
     def spread(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
         """From a value for each distinct text to one for each row."""

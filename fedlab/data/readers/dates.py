@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
+from itertools import compress
 
 import numpy as np
 
@@ -16,31 +16,36 @@ _CLEAR = re.compile(
     rf"|{_MONTH} \d\d?,? \d{{4}}){_TIME}",
     re.IGNORECASE,
 )
+_ZONE_NAME = re.compile(r"(?<=[\dMm]) ?[A-Z]{3,5}$")  # such as CST, which several zones share
 
 
 def read_dates(
     texts: Sequence[str], date_format: str | None, error: Callable[[int, str], Exception]
 ) -> np.ndarray | None:
     """None if most of the texts are no dates. `error` makes the complaint about one of them."""
-    if date_format and _mostly(texts, lambda text: _by_format(text, date_format)):
-        moments = [_by_format(text, date_format) for text in texts]
-    elif _mostly(texts, lambda text: _CLEAR.fullmatch(text) or _YEAR_LAST.fullmatch(text)):
+    sample = texts[:: len(texts) // 50 + 1]
+    if date_format and np.isfinite(_days(sample, date_format)).sum() > len(sample) * 2 / 3:
+        days = _days(texts, date_format)
+    elif sum(map(_is_date, sample)) > len(sample) * 2 / 3:
+        # pandas makes a date of nearly anything, and would put the day first in 2024/02/01 too.
+        dates = [_ZONE_NAME.sub("", text) if _is_date(text) else "" for text in texts]
         day_first = _day_comes_first(texts, error)
-        moments = [_parse(text, day_first) for text in texts]
+        swap = np.array([day_first and bool(_YEAR_LAST.fullmatch(text)) for text in texts])
+        days = np.empty(len(texts))
+        days[swap] = _days([*compress(dates, swap)], "mixed", day_first=True)
+        days[~swap] = _days([*compress(dates, ~swap)], "mixed")
     else:
         return None
-    if None in moments:
+    if np.isnan(days).any():
         raise error(
-            moments.index(None),
+            int(np.isnan(days).argmax()),
             ", which is no date like the others. Correct it, or list it in data.missing",
         )
-    aware = (m if m.tzinfo else m.replace(tzinfo=UTC) for m in moments if m)
-    return np.array([moment.timestamp() for moment in aware]) / 86400
+    return days
 
 
-def _mostly(texts: Sequence[str], test: Callable[[str], object]) -> bool:
-    sample = texts[:: len(texts) // 50 + 1]
-    return sum(bool(test(text)) for text in sample) > len(sample) * 2 / 3
+def _is_date(text: str) -> bool:
+    return bool(_CLEAR.fullmatch(text) or _YEAR_LAST.fullmatch(text))
 
 
 def _day_comes_first(texts: Sequence[str], error: Callable[[int, str], Exception]) -> bool:
@@ -57,23 +62,13 @@ def _day_comes_first(texts: Sequence[str], error: Callable[[int, str], Exception
     return day_first
 
 
-def _by_format(text: str, date_format: str) -> datetime | None:
+def _days(texts: Sequence[str], form: str, day_first: bool = False) -> np.ndarray:
+    """NaN for a text that does not fit. A time without a zone counts as UTC."""
+    import pandas as pd
+
     try:
-        return datetime.strptime(text, date_format)
-    except (ValueError, re.error):
-        return None
-
-
-def _parse(text: str, day_first: bool) -> datetime | None:
-    from dateutil import parser
-
-    year_last = bool(_YEAR_LAST.fullmatch(text))
-    if not (year_last or _CLEAR.fullmatch(text)):
-        return None
-    try:
-        return datetime.fromisoformat(text)
-    except ValueError:
-        try:
-            return parser.parse(text, dayfirst=day_first and year_last)
-        except (ValueError, OverflowError):
-            return None
+        moments = pd.to_datetime(texts, format=form, dayfirst=day_first, utc=True, errors="coerce")
+    except (ValueError, re.error):  # the format itself is wrong
+        return np.full(len(texts), np.nan)
+    microseconds = moments.as_unit("us").asi8.astype(object)  # a float would round them
+    return np.where(moments.isna(), np.nan, microseconds / 10**6).astype(float) / 86400

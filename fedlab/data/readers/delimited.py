@@ -2,12 +2,13 @@
 
 import csv
 import math
-import re
+import sys
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from fedlab.base.text import lines_of, read_rows_text
 
 from ..table import MAX_COLUMNS, Column, Table, find_names, unread
 from .cells import MISSING, CellError, Cells, number
+from .dialect import SEPARATORS, find_separator, stated_separator
 
 MAX_CELLS = 1 << 28
 
@@ -40,17 +42,20 @@ def read_csv(
 ) -> Table:
     """CSV or TSV. The separator, the decimal mark and the header are found from the content."""
     text, notes = read_rows_text(path), list[str]()
-    if stated := re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE):
-        text, separator = text[stated.end() - 1 :], separator or stated[1]
-    separator = separator or _find_separator(text)
+    first = next(lines_of(text), "").removesuffix("\n")
+    if (stated := stated_separator(first)) is not None:
+        text = text[len(first) :]
+    separator = separator or stated or find_separator(text, _SAMPLE)
     try:
-        names, body = _read_header(_records(text, separator), header, notes)
-        lines, cells = _read_body(body, names, notes)
+        names, start = _read_header(list(islice(_records(text, separator), _SAMPLE)), header, notes)
+        lines, body = _clean_body(text, start, separator, names, notes)
     except CellError as error:
         raise InputError(f"{path}, line {error.row}: {error}.") from None
     del text
+    cells = _parse_body(body, separator, len(names))
+    del body
     for index, name in enumerate(names):
-        if not name and any(np.strings.str_len(np.strings.strip(b[:, index])).any() for b in cells):
+        if not name and _filled(cells[index][0].to_pylist()):
             if index:
                 names[index] = f"column{index + 1}"
             else:  # the row numbers that pandas and R write
@@ -66,8 +71,8 @@ def read_csv(
                 columns.append(Column(names[index]))
                 values[:, place] = np.nan
                 continue
-            texts = [cell for block in cells for cell in block[:, index].tolist()]
-            own = Cells.of(names[index], texts, missing, verbatim)
+            texts, rows = cells[index]
+            own = Cells.of(names[index], texts.to_pylist(), rows, missing, verbatim)
             column, readings = _read_column(own, index in as_text, date_format, notes)
             columns.append(column)
             values[:, place] = next(iter(readings.values()))
@@ -109,35 +114,21 @@ def _decimal_mark(cells: Cells, seen: set[str], separator: str) -> str:
     )
 
 
-def _records(text: str, separator: str, strict: bool = True) -> Iterator[Record]:
-    lines = lines_of(text)
+def _split(line: int, row: str, below: Iterator[tuple[int, str]], separator: str) -> list[str]:
+    """The cells of a row. A quoted cell may take further lines from `below`."""
+    lines: Iterator[str] = chain([row], (more for _, more in below))
     if separator == " ":
-        lines = (line.strip() + "\n" for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-    line = 1
+        lines = (own.strip() + "\n" for own in lines)
     try:
-        for cells in reader:
-            if "".join(cells).strip():
-                yield line, cells
-            line = reader.line_num + 1
+        return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
-        if strict:
-            raise CellError(
-                line, f"a quote is misplaced, or a cell is too long ({error})"
-            ) from None
+        raise CellError(line, f"a quote is misplaced, or a cell is too long ({error})") from None
 
 
-def _find_separator(text: str) -> str:
-    """The one that gives the most rows the same number of cells. Commas also stand in numbers."""
-
-    def agreement(separator: str) -> float:
-        widths = [len(cells) for _, cells in islice(_records(text, separator, False), _SAMPLE)]
-        usual = Counter(width for width in widths if width > 1).most_common(1)
-        return usual[0][1] / len(widths) if usual else 0
-
-    shares = {separator: agreement(separator) for separator in "\t;,|"}
-    best = max(shares, key=shares.__getitem__)
-    return " " if not shares[best] and agreement(" ") == 1 else best
+def _records(text: str, separator: str) -> Iterator[Record]:
+    for line, row in (numbered := enumerate(lines_of(text), 1)):
+        if _filled(cells := _split(line, row, numbered, separator)):
+            yield line, cells
 
 
 def _filled(cells: list[str]) -> int:
@@ -149,9 +140,10 @@ def _numeric(cells: list[str]) -> list[bool]:
 
 
 def _read_header(
-    records: Iterator[Record], header: bool | None, notes: list[str]
-) -> tuple[list[str], Iterator[Record]]:
-    if not (sample := list(islice(records, _SAMPLE))):
+    sample: list[Record], header: bool | None, notes: list[str]
+) -> tuple[list[str], int]:
+    """The names of the columns, and the line of the first row."""
+    if not sample:
         raise CellError(1, "the file is empty")
     if len(sample[0][1]) > MAX_COLUMNS:
         raise CellError(sample[0][0], f"there are more than {MAX_COLUMNS} columns")
@@ -163,13 +155,12 @@ def _read_header(
     if header is None and not (header := not rest or _is_header(names, rest)):
         notes.append("It seems to have no header: its columns are column1, column2 and so on.")
     if not header:
-        names = [f"column{index + 1}" for index in range(len(first))]
-        return names, chain(sample[start:], records)
+        return [f"column{index + 1}" for index in range(len(first))], line
     if start:
         notes.append(f"Took line {line} for the header, and what is above it for a title.")
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise CellError(line, f"two columns are named '{twice[0][:40]}'. Rename one")
-    return names, chain(rest, records)
+    return names, rest[0][0] if rest else sys.maxsize
 
 
 def _is_title(cells: list[str], below: list[Record], header: bool | None) -> bool:
@@ -205,16 +196,27 @@ def _is_header(names: list[str], rows: list[Record]) -> bool:
     )
 
 
-def _read_body(
-    records: Iterator[Record], names: list[str], notes: list[str]
-) -> tuple[array, list[np.ndarray]]:
-    """Each row's line, and the cells in blocks of compact strings."""
-    width, lines, blocks, rows = len(names), array("i"), [], list[list[str]]()
+def _clean_body(
+    text: str, start: int, separator: str, names: list[str], notes: list[str]
+) -> tuple[array, bytearray]:
+    """Each row's line, and the rows as strict CSV.
+
+    Arrow counts no lines, takes no ragged row or space before a quote, and lets an unclosed quote
+    pass. So any line that is not plainly a row is checked and written anew.
+    """
+    width, lines, body, last = len(names), array("i"), bytearray(b"\n"), ("", 0)
     named = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    mark, longest = _arrow_separator(separator), csv.field_size_limit()
     footer: CellError | None = None
-    for line, cells in records:
-        if len(cells) != width:
-            if len(cells) < named or _filled(cells[width:]):
+    numbered = islice(enumerate(lines_of(text), 1), start - 1, None)
+    for line, row in numbered:
+        first = row.partition(separator)[0].strip()
+        plain = mark == separator and '"' not in row and len(row) < longest
+        if not plain or row.count(separator) != width - 1 or first in ("", names[0]):
+            cells = [cell.strip() for cell in _split(line, row, numbered, separator)]
+            if not any(cells):
+                continue
+            if len(cells) < named or any(cells[width:]):
                 problem = CellError(
                     line,
                     f"the row has {len(cells)} cells, but there are {width} columns. "
@@ -224,21 +226,44 @@ def _read_body(
                     raise problem
                 footer = footer or problem
                 continue
-            cells = (cells + [""] * width)[:width]
+            if (cells := (cells + [""] * width)[:width]) == names and not footer:
+                continue  # files that were joined repeat their header
+            first, row = (
+                cells[0],
+                mark.join(['"' + c.replace('"', '""') + '"' for c in cells]) + "\n",
+            )
         if footer:
             raise footer
-        if cells[0].strip() == names[0] and [cell.strip() for cell in cells] == names:
-            continue  # files that were joined repeat their header
-        if len(rows) * width > 1 << 16:
-            blocks.append(np.array(rows, np.dtypes.StringDType()))
-            rows = []
-            if len(lines) * width > MAX_CELLS:
-                raise CellError(line, f"the file is past the limit of {MAX_CELLS:,} cells")
-        rows.append(cells)
+        if len(lines) * width > MAX_CELLS:
+            raise CellError(line, f"the file is past the limit of {MAX_CELLS:,} cells")
+        last = first, len(body)
+        body += row.encode()
         lines.append(line)
     if footer:
         notes.append(f"Left out the text below the table, from line {footer.row}.")
-    if rows and rows[-1][0].strip().casefold().rstrip(":") in ("total", "totals", "sum"):
+    if last[0].casefold().rstrip(":") in ("total", "totals", "sum"):
         notes.append(f"Left out the totals in line {lines.pop()}.")
-        rows.pop()
-    return lines, [*blocks, np.array(rows, np.dtypes.StringDType()).reshape(-1, width)]
+        del body[last[1] :]
+    return lines, body
+
+
+def _arrow_separator(separator: str) -> str:
+    return separator if separator in SEPARATORS else ","
+
+
+def _parse_body(body: bytearray, separator: str, width: int) -> list[tuple[Any, np.ndarray]]:
+    """Each column's distinct cells as an Arrow array, and each row's position among them."""
+    import pyarrow as pa
+    from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
+
+    types = {str(index): pa.dictionary(pa.int32(), pa.string()) for index in range(width)}
+    table = read_csv(
+        pa.py_buffer(body),
+        # A row must fit in a block.
+        ReadOptions(column_names=[*types], use_threads=False, block_size=min(len(body), 1 << 30)),
+        ParseOptions(delimiter=_arrow_separator(separator), newlines_in_values=True),
+        ConvertOptions(column_types=types),
+        pa.system_memory_pool(),  # Arrow's own pool would keep its memory from NumPy
+    )
+    coded = (column.chunk(0) for column in table.combine_chunks(pa.system_memory_pool()).columns)
+    return [(own.dictionary, np.from_dlpack(own.indices)) for own in coded]  # to_numpy loads pandas

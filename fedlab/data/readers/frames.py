@@ -116,8 +116,8 @@ def _columns(
         return [(Column(name), _numbers(name, array))]
     coded = array if pa.types.is_dictionary(kind) else array.dictionary_encode()
     texts = [text or "" for text in coded.dictionary.cast(pa.large_string()).to_pylist()]
-    cells = Cells.of(name, texts, ("nan",) if pa.types.is_floating(plain) else (), verbatim)
-    cells.codes = np.append(cells.codes, -1)[np.array(coded.indices.cast(pa.int64()).fill_null(-1))]
+    rows = np.array(coded.indices.cast(pa.int64()).fill_null(-1))
+    cells = Cells.of(name, texts, rows, ("nan",) if pa.types.is_floating(plain) else (), verbatim)
     if not as_text and (days := cells.dates(date_format)) is not None:
         return [(Column(name), days)]
     return [cells.categories(notes.append)]

@@ -115,6 +115,32 @@ def test_dates_are_days(tmp_path, form):
     assert table.values[:, 0].tolist() == [(day - date(1970, 1, 1)).days for day in days]
 
 
+@pytest.mark.parametrize(
+    ("cell", "seconds"),
+    [
+        ("1970/01/02", 86_400),
+        ("02/01/1970 01:00 CST", 90_000),
+        ("1970-01-02T03:00:00+02:00", 90_000),
+        ("9999-12-31", 253_402_214_400),
+    ],
+)
+def test_a_date_beside_one_whose_day_comes_first(tmp_path, cell, seconds):
+    table = read(tmp_path, f"d,y\n31/01/1970,p\n{cell},q\n")
+    assert table.values[:, 0].tolist() == [30, seconds / 86_400]
+
+
+@pytest.mark.parametrize("separator", [",", " ", "§"])
+def test_rows_keep_their_lines_among_empty_lines_and_long_cells(tmp_path, separator):
+    content = 'sep=,\nTitle\na,b\n1,x\n\n2, "two\nlines"\na,b\n3,5"\n4,z,\nTotal,9\n'
+    table = read(tmp_path, content.replace(",", separator))
+    assert cells(table) == [[1, "x"], [2, "two\nlines"], [3, '5"'], [4, "z"]]
+    assert table.lines.tolist() == [4, 6, 9, 10]
+
+
+def test_a_header_alone_is_a_table_without_rows(tmp_path):
+    assert read(tmp_path, "a,b\n").values.shape == (0, 2)
+
+
 def test_a_date_format_settles_the_order(tmp_path):
     assert read(tmp_path, "d,y\n01/02/1970,p\n", date_format="%d/%m/%Y").values[0, 0] == 31
 
