@@ -44,8 +44,12 @@ class NestedClients(SupervisedClients):
     def rehearse(self, client: Client) -> nn.Module | None:
         """The client's part after local training on its payload, or None if it has no rows.
 
-        Its state stays as it was. The module lasts until the next call.
+        Its state stays as it was. The module lasts until the next call. Under [privacy] it is
+        always None.
         """
+        if self.experiment.privacy:
+            self.node.note("No client trains once more to be scored: ε would not count that.")
+            return None
         if not self._data.sizes(np.array([client.id]))[0]:
             return None
         # The plain trainer moves the module's own weights.

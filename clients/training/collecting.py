@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlab.core import Client, Metrics, Pool, Rows, Schema, Task, Tree, seeded_torch
+from fedlab.core import Client, InputError, Metrics, Pool, Rows, Schema, Task, Tree, seeded_torch
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request, shard_step
 
@@ -33,6 +33,10 @@ class CollectingClients(LearningClients[L]):
 
     Every client has the same weight, however many rows it makes.
     """
+
+    independent_rows: ClassVar[bool] = False
+    """Whether a private record affects at most one row of a round, and not how many there are.
+    Only then does example-level privacy protect it."""
 
     def schema(self) -> Schema:
         """What the model's `build` is told. It must be the same on every node."""
@@ -59,6 +63,13 @@ class CollectingClients(LearningClients[L]):
         return self._description(census, sizes, np.ones(len(shard)), testers=[])
 
     def prepare(self, agreed: Tree) -> None:
+        privacy = self.experiment.privacy
+        if privacy and privacy.per_example and not self.independent_rows:
+            raise InputError(
+                f"[privacy] and the workload cannot work together: {privacy.name} hides one row, "
+                "but collected rows may tell of each other. Set privacy.name=local, or, if they "
+                f"do not, independent_rows = True in {type(self).__name__}."
+            )
         schema = Schema.from_tree(agreed["schema"])
         self._learner = Learner(self.experiment, schema, self.task(), self.node)
 

@@ -42,7 +42,12 @@ class StagedServer(ServerHalf[E]):
         stages, self._before = _stages(experiment)
         if len(stages) > 1:
             staged: dict[str, str] = {Property.ONE_STAGE: f"it has {len(stages)} stages"}
-            check_compatible([*experiment.part_traits(), Traits("workload", rules_out=staged)])
+            parts = experiment.part_traits()
+            # One stage may be private by itself, but the ε of several would never be added up.
+            own = (part for stage in stages.values() for part in stage.part_traits())
+            if len(lone := [part for part in own if Property.ONE_STAGE in part.needs]) > 1:
+                parts += lone
+            check_compatible([*parts, Traits("workload", rules_out=staged)])
         self.halves = {name: stage.open_server() for name, stage in stages.items()}
         self._last = self._scored = list(stages)[-1]
 
