@@ -1,18 +1,51 @@
-"""Every registered transform with every strategy, and with the other kinds of transform."""
+"""Which transforms, strategies and clocks refuse each other, and that the other pairs train."""
 
-import itertools
+from itertools import combinations, product
 
 import pytest
 import torch
+from contracts import sound
 from kit import SMALL, assert_same_models, client_states, last_checkpoint, variables
 
 import fedlab
-from fedlab.core import InputError
+from fedlab.core import InputError, Node
 from fedlab.core.transform import ORDER
 from fedlab.plugins import registry
+from fedlab.protocol.config import load_experiment
 
+REFUSED = """
+sampler                         | flower deadline buffer
+uniform                         | central
+independent cohorts             | central privacy:local aggregator feddyn
+attack                          | strategy:local
+privacy                         | fltrust fedsku meta-stackelberg deadline buffer
+central                         | aggregator flower
+central privacy:local           | fednova feddyn strategy:local
+dp-sgd dicesgd                  | moon ditto fedrep fedavg-ft
+compression                     | secure_aggregation feddyn strategy:local
+secure_aggregation              | aggregator flower strategy:local clock
+aggregator                      | scaffold feddyn flower strategy:local buffer
+fltrust fedsku meta-stackelberg | fednova ditto fedrep lsgd-pfl lsgd-pfl-mixture
+flower                          | clock
+feddyn                          | buffer
+"""
+"""Each part on the left refuses each on the right, and all other pairs are accepted.
+
+A word is a name, KIND:NAME, or a kind, which stands for all its names. `-NAME` exempts a pair
+from the lines above it. So a new part needs no line if it is like its kind, and else one.
+"""
+
+FLOWER = "flwr.serverapp.strategy:FedAvg"
+CLOCKS = {"timed": {"speed": 50.0}, "deadline": {"deadline": 9.0}, "buffer": {"buffer": 3}}
+LEVELS = {"privacy": {"noise_multiplier": 0.05}, "secure_aggregation": {"neighbours": 2}}
 TRANSFORMS = [(kind, name) for kind in ORDER for name in registry.names(kind)]
-STRATEGIES = [*registry.names("strategy"), "flwr.serverapp.strategy:FedAvg"]
+PARTS = [
+    *TRANSFORMS,
+    *(("strategy", name) for name in [*registry.names("strategy"), "flower"]),
+    *(("clock", name) for name in CLOCKS),
+]
+REPRESENTATIVES = ["fedavg", "scaffold", "fedrep", "flower"]
+"""One that is plain, one with variables, one that keeps weights, and one of another library."""
 PROBLEM = SMALL | {
     "rounds": 2,
     "data": SMALL["data"] | {"features": 16},
@@ -21,41 +54,68 @@ PROBLEM = SMALL | {
     "train": {"batch_size": 8},
     "evaluation": {"pooled": "never", "by_client": "none"},
 }
-LEVELS = {"privacy": {"noise_multiplier": 0.05}, "secure_aggregation": {"neighbours": 2}}
 
 
 def table(kind, name):
-    fewer_steps = {"batch_fraction": 0.5} if "batch_fraction" in fields(kind, name) else {}
+    if kind == "clock":
+        return {kind: CLOCKS[name]}
+    if kind == "strategy":
+        return {kind: {"name": FLOWER if name == "flower" else name}}
+    fields = registry.find(kind, name).model_fields
+    fewer_steps = {"batch_fraction": 0.5} if "batch_fraction" in fields else {}
     return {kind: {"name": name} | LEVELS.get(kind, {}) | fewer_steps}
 
 
-def fields(kind, name):
-    return registry.find(kind, name).model_fields
+def named(word):
+    found = [(kind, name) for kind, name in PARTS if word in (kind, name, f"{kind}:{name}")]
+    assert len({kind for kind, _ in found}) == 1, f"'{word}' must name parts of one kind."
+    return found
 
 
-def attempt(run, *arguments):
-    """The results, or None if the pair is refused with its reason."""
-    try:
-        return run(*arguments)
-    except InputError as error:
-        assert len(str(error).partition(" cannot work together: ")[2]) > 20, error
-        return None
+def pinned():
+    pairs = set()
+    for line in REFUSED.strip().splitlines():
+        for left, right in product(*map(str.split, line.split("|"))):
+            found = {*map(frozenset, product(named(left), named(right.removeprefix("-"))))}
+            pairs = pairs - found if right.startswith("-") else pairs | found
+    return pairs
+
+
+PINNED = pinned()
+
+
+def test_the_refused_pairs_are_those_of_the_table():
+    problem = PROBLEM | {"clients": {"count": 8, "per_round": 6}}
+    timed = load_experiment(problem, [table("clock", "timed")])
+    descriptions = [timed.open_clients(Node({}, simulated=True)).describe(range(8))]
+    differences = []
+    for one, other in combinations(PARTS, 2):
+        if one[0] == other[0]:
+            continue
+        try:
+            server = load_experiment(problem, [table(*one), table(*other)]).open_server()
+            server.prepare(server.agree(descriptions))
+            reason = None
+        except InputError as error:
+            reason = str(error).partition(" cannot work together: ")[2]
+            assert len(reason) > 20, error
+        if bool(reason) != ({one, other} in PINNED):
+            differences.append(f"{':'.join(one)} with {':'.join(other)}: {reason or 'accepted'}")
+    assert not differences, "\n".join(["REFUSED says otherwise of:", *differences])
 
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     return {
         name: fedlab.run(
-            PROBLEM, {"strategy.name": name}, out=tmp_path_factory.mktemp("plain"), quiet=True
+            PROBLEM, table("strategy", name), out=tmp_path_factory.mktemp("plain"), quiet=True
         )
-        for name in STRATEGIES
+        for name in REPRESENTATIVES
     }
 
 
 def assert_sound(result, kinds):
-    assert result.summary["status"] == "finished" and result.history[-1]["round"] == 2
-    assert not any("dropped_clients" in line for line in result.history), result.summary["notes"]
-    assert all(tensor.isfinite().all() for tensor in result.state_dict().values())
+    assert sound(result).history[-1]["round"] == 2
     assert ("epsilon" in result.metrics) == ("privacy" in kinds)
     assert ("train_loss" in result.metrics) == ("privacy" not in kinds)
 
@@ -67,30 +127,28 @@ def assert_c_is_the_mean(result):
 
 
 @pytest.mark.parametrize(("kind", "name"), TRANSFORMS)
-def test_a_transform_works_with_each_strategy_or_is_refused(run, plain, kind, name):
-    for strategy in STRATEGIES:
-        result = attempt(run, PROBLEM, {"strategy.name": strategy}, table(kind, name))
-        if result is None:
-            assert strategy not in ("fedavg", "fedprox", "fedadam")
+def test_a_transform_works_with_the_representative_strategies(run, plain, kind, name):
+    for strategy, before in plain.items():
+        if {(kind, name), ("strategy", strategy)} in PINNED:
             continue
+        result = run(PROBLEM, table("strategy", strategy), table(kind, name))
         assert_sound(result, [kind])
-        before = plain[strategy]
         if kind == "secure_aggregation" or (kind, name) == ("sampler", "uniform"):
             assert_same_models(result, before, 1e-4)
         elif kind == "compression":
             assert result.summary["bytes_up"] < before.summary["bytes_up"], strategy
-        elif kind == "privacy" and strategy != "local":
+        elif kind == "privacy":
             assert not torch.equal(*(one.state_dict()["0.weight"] for one in (result, before)))
 
 
 @pytest.mark.parametrize(("kind", "name"), TRANSFORMS)
 def test_a_transform_treats_a_stack_as_it_treats_each_client(run, kind, name):
     """Under SCAFFOLD, whose c must also stay the mean of the c_i where all are honest."""
-    tables = {"strategy": {"name": "scaffold", "weighting": "uniform"}} | table(kind, name)
-    if (result := attempt(run, PROBLEM, tables)) is None:
-        tables = table(kind, name)
-        result = run(PROBLEM, tables)
-    elif kind not in ("attack", "aggregator") and name != "central":
+    tables = table(kind, name)
+    if corrected := {(kind, name), ("strategy", "scaffold")} not in PINNED:
+        tables |= {"strategy": {"name": "scaffold", "weighting": "uniform"}}
+    result = run(PROBLEM, tables)
+    if corrected and kind not in ("attack", "aggregator") and name != "central":
         assert_c_is_the_mean(result)
     assert_same_models(result, run(PROBLEM, tables, "train.trainer=plain"), 1e-4)
 
@@ -107,12 +165,13 @@ def test_a_transform_works_in_the_bandit_or_is_refused(run, kind, name):
         assert 0 <= result.metrics["mean_reward"] <= 1
 
 
-@pytest.mark.parametrize(("one", "other"), [*itertools.combinations(ORDER, 2)])
-def test_transforms_of_two_kinds_work_together_or_are_refused(run, one, other):
+@pytest.mark.parametrize("kinds", [*combinations(ORDER, 2)], ids="+".join)
+def test_transforms_of_two_kinds_work_together(run, kinds):
     # Every mechanism of privacy, and the first of each other kind.
-    firsts, seconds = (registry.names(k)[: None if k == "privacy" else 1] for k in (one, other))
-    for first, second in itertools.product(firsts, seconds):
-        if result := attempt(run, PROBLEM, table(one, first), table(other, second)):
-            assert_sound(result, [one, other])
-            assert {one, other} != {"secure_aggregation", "aggregator"}
-            assert (first, other) != ("central", "aggregator")
+    for one, other in product(*(named(k)[: None if k == "privacy" else 1] for k in kinds)):
+        tables = table(*one), table(*other)
+        if {one, other} in PINNED:
+            with pytest.raises(InputError, match="cannot work together"):
+                run(PROBLEM, *tables)
+        else:
+            assert_sound(run(PROBLEM, *tables), kinds)

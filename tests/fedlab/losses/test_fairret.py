@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from kit import assert_same_models, model_bytes, shared
+from kit import assert_same_models, shared
 from scipy.optimize import LinearConstraint, minimize
 from scipy.special import rel_entr
 
-import fedlab
 from fedlab.core import Classification, Column, Rows, Schema, find
 from fedlab.metrics.fairness import COEFFICIENTS, Fairness
 from fedlab.plugins import registry
@@ -154,12 +153,6 @@ def test_one_client_is_a_plain_loop(run):
         (torch.nn.functional.cross_entropy(outputs, rows.targets) + strength * v).backward()
         optimizer.step()
     assert torch.allclose(results.state_dict()["weight"], model.weight, atol=1e-5)
-
-
-def test_it_resumes_bit_for_bit(run):
-    resumed = fedlab.resume(run(*SHORT, "clients.count=3").folder, "rounds=5", quiet=True)
-    straight = run(*SHORT, "clients.count=3", "rounds=5")
-    assert model_bytes(resumed) == model_bytes(straight) and resumed.plots == straight.plots
 
 
 def test_adult(run):

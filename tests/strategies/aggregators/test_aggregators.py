@@ -119,9 +119,8 @@ def test_buffers_get_their_median_and_a_small_cohort_still_counts(run):
     )
 
 
-@pytest.mark.parametrize("name", ["fltrust", "meta-stackelberg"])
-def test_a_resumed_run_has_the_same_server_rows_and_policy(run, name):
-    table = {"name": name} | ({"adapt_every": 2} if name != "fltrust" else {})
+def test_a_run_resumes_between_two_adaptations_of_the_policy(run):
+    table = {"name": "meta-stackelberg", "adapt_every": 2}
     whole, half = (run(SMALL, {"aggregator": table, "rounds": rounds}) for rounds in (6, 3))
     resumed = fedlab.resume(half.folder, "rounds=6", quiet=True)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from kit import assert_same_models
 
 from fedlab.strategies.optimizers.jorge import Jorge, next_root
 
@@ -62,8 +63,20 @@ def test_a_root_that_overflows_starts_again():
     assert torch.allclose(optimizer.state[x]["left"], torch.eye(2) * 1e-6**-0.25)
 
 
-@pytest.mark.parametrize("clients", [1, pytest.param(4, marks=pytest.mark.long)])
-def test_it_is_ahead_of_sgd_on_the_experiment(run, clients):
-    short = "jorge", "rounds=14", f"clients.count={clients}"
+@pytest.mark.parametrize("seed", range(3))
+def test_it_evens_out_a_gradients_singular_values(seed):
+    """For a steady G = U S Vᵀ, Shampoo steps along (G Gᵀ)^(−1/4) G (Gᵀ G)^(−1/4) = U Vᵀ."""
+    u, _, vt = torch.linalg.svd(normal(4, 4, seed=seed))
+    g, x = u * torch.logspace(0, -0.5, 4).double() @ vt, torch.zeros(4, 4).double()
+    optimizer = Jorge([x], lr=1.0, momentum=0.0, every=1)
+    for _ in range(100):
+        x.zero_().grad = g
+        optimizer.step()
+    torch.testing.assert_close(-x / g.norm(), u @ vt / 2, rtol=0, atol=1e-4)
+
+
+def test_in_the_experiment_only_the_preconditioner_parts_it_from_sgd(run):
+    short = "jorge", "rounds=1", "data.rows=200", "train.steps=4"
     sgd = run(*short, "train.optimizer=sgd")
-    assert run(*short).metrics["test_loss"] < sgd.metrics["test_loss"]
+    assert_same_models(run(*short, "train.options.max_side=0"), sgd)
+    assert (run(*short).state_dict()["weight"] - sgd.state_dict()["weight"]).abs().max() > 1e-3

@@ -43,14 +43,9 @@ def test_on_either_side_it_is_the_plain_loop(run, name, options):
         assert torch.allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        *({"server_optimizer": {"name": name, **options}} for name, options in OPTIMIZERS),
-        {"train": {"optimizer": "jorge", "keep_optimizer": True}},
-    ],
-)
-def test_it_resumes_bit_for_bit(run, changes):
+@pytest.mark.parametrize(("name", "options"), [own for own in OPTIMIZERS if ":" in own[0]])
+def test_an_unregistered_one_resumes_bit_for_bit(run, name, options):
+    changes = {"server_optimizer": {"name": name, **options}}
     resumed = fedlab.resume(run(SMALL, changes).folder, "rounds=6", quiet=True)
     assert model_bytes(resumed) == model_bytes(run(SMALL, changes, "rounds=6"))
 
