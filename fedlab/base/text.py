@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
+from typing import Any
 
 from charset_normalizer import from_bytes
 
@@ -15,8 +16,9 @@ from .errors import InputError
 MAX_TEXT_BYTES = 1 << 30
 MAX_LINE = 1 << 24
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
-"""In order of preference. UTF-16 and UTF-32 stand for those with a byte-order mark."""
+# A sample of one byte lets valid UTF-8 win. A longer one loses some tables to Windows-1252.
+_NARROW: dict[str, Any] = {"cp_isolation": ["utf_8", "utf_16", "cp1252"], "chunk_size": 1}
+_WIDE: dict[str, Any] = {"cp_isolation": ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]}
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -78,23 +80,6 @@ def lines_of(text: str) -> Iterator[str]:
 
 
 def _decode(content: bytes) -> str | None:
-    matches = from_bytes(
-        content,
-        steps=1,
-        chunk_size=64,
-        threshold=math.inf,
-        cp_isolation=_ENCODINGS,
-        preemptive_behaviour=False,
-    )
-    # best() ranks by likeness to prose, and so takes tables in UTF-8 for Windows-1252 or UTF-16.
-    # str(match) is not safe either: a match may merge two encodings whose texts differ.
-    found = {name for match in matches for name in match.could_be_from_charset}
-    texts = (content.decode(name).removeprefix("\ufeff") for name in _ENCODINGS if name in found)
-    return max(texts, key=_plausibility, default=None)
-
-
-def _plausibility(text: str) -> tuple[bool, bool]:
-    """UTF-16 is full of NULs if read byte by byte, and has no separators in the wrong order."""
-    start = text[:200]
-    familiar = start.isascii() or bool(re.search(r'[\n\r\t ,;|"]', text))
-    return start.count("\0") <= len(start) / 4, familiar
+    options = _WIDE if b"\0" in content else _NARROW
+    match = from_bytes(content, 1, threshold=math.inf, preemptive_behaviour=False, **options).best()
+    return None if match is None else str(match)

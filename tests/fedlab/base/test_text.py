@@ -6,7 +6,7 @@ from fedlab.base.text import read_text
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 WESTERN = [
     "",
-    "a",
+    "a\n",
     "Zoë\n",
     "µg\tµg\n",
     "a,b\n™\n?\n",
@@ -32,7 +32,9 @@ def test_text_that_looks_like_no_prose_comes_back(tmp_path, encoding):
     assert read(tmp_path, text.encode(encoding)) == text
 
 
-@pytest.mark.parametrize("content", [b"name,age\nAnn,\x0030\n", b"name,age\nBo,\x0030\n", b"\x81"])
+@pytest.mark.parametrize(
+    "content", [b"name,age\nAnn,\x0030\n", b"name,age\nAnn,41\nBo,\x0030\nCy,152\n", b"\x81"]
+)
 def test_what_is_no_text_is_refused(tmp_path, content):
     with pytest.raises(InputError, match="not a text file"):
         read(tmp_path, content)
