@@ -94,6 +94,10 @@ class ProteinSSA(SupervisedExperiment):
                 raise ValueError(f"{key}.name must be {name}.")
         return self
 
+    def needs(self) -> dict[str, str]:
+        why = "each client sends its teacher's moments unmasked, unless teacher.target=normal"
+        return {Property.GATHER: why} if self.teacher.target == "teacher" else {}
+
     def rules_out(self) -> dict[str, str]:
         how = "a teacher trains first, and sends its moments as they are. Set teacher.target=normal"
         return {Property.ONE_STAGE: how} if self.teacher.target == "teacher" else {}

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from . import deploy, match, new, partition, predict, studies, tune
-from .options import Engine, Out, Overrides, Workers
+from .options import Engine, Experiment, Out, Overrides, Workers
 from .status import exit_status
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
 
 @app.command()
 def run(
-    experiment: Annotated[str, typer.Argument(help="A built-in name, or a TOML file.")],
+    experiment: Experiment,
     overrides: Overrides = None,
     engine: Engine = "local",
     workers: Workers = None,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from .options import Engine, Experiment
 from .status import exit_status
 
 if TYPE_CHECKING:
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-Experiment = Annotated[str, typer.Argument(help="A built-in name, or a TOML file.")]
 Jobs = Annotated[int | None, typer.Option(help="Runs at a time; by default one per core, up to 8.")]
 Folder = Annotated[
     Path | None, typer.Option(help="The folder of its runs; under runs/ and by name if unset.")
@@ -31,7 +31,7 @@ def sweep(
     seeds: Annotated[int | None, typer.Option(min=1, help="Seeds for each combination.")] = None,
     jobs: Jobs = None,
     out: Folder = None,
-    engine: Annotated[str, typer.Option(help="What runs the simulated nodes.")] = "local",
+    engine: Engine = "local",
     workers: Annotated[int | None, typer.Option(help="The number of nodes in each run.")] = None,
 ) -> None:
     """Run a grid of settings and seeds. The same command goes on where it stopped."""

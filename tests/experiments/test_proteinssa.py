@@ -250,3 +250,8 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
     table(tmp_path, "file,label\n1e10,a\n")
     with pytest.raises(InputError, match=r"pip install '\.\[proteins\]'"):
         read_entries(tmp_path)[0].load()
+
+
+def test_masking_is_refused_while_the_teachers_moments_would_go_unmasked(run):
+    with pytest.raises(InputError, match="moments unmasked"):
+        run("proteinssa", "clients.count=3", "secure_aggregation.name=bonawitz")
