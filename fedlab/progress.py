@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.protocol.updates import Metrics
 from fedlab.protocol.workload import Experiment
+from fedlab.results.loading import load
 from fedlab.server.job import Observer
 
 SECONDS_BETWEEN_LINES = 2.0
@@ -56,8 +57,8 @@ class Lines(Observer):
         self.say(text)
 
     def on_end(self, folder: Path) -> None:
-        run = RunFolder(folder)
-        summary = run.read_summary()
+        results = load(folder)
+        summary = results.summary
         seconds = summary["timing"]["rounds_s"]
         self.say(
             f"{summary['status'].capitalize()} after {summary['rounds']} rounds, {seconds:.1f} s."
@@ -68,8 +69,9 @@ class Lines(Observer):
             return
         width = max(map(len, summary["metrics"]), default=0)
         for name in sorted(summary["metrics"], key=lambda name: name not in self._headline):
-            self.say(f"  {name:<{width}}  {format_number(summary['metrics'][name])}")
-        self.say(f"Report: {run.report}")
+            value = format_number(results.metrics[name]) + results.caveat(name)
+            self.say(f"  {name:<{width}}  {value}")
+        self.say(f"Report: {RunFolder(folder).report}")
 
     def say(self, text: str) -> None:
         say(text)

@@ -165,6 +165,7 @@ class Loop:
                 **({"error": error} if error else {}),
                 "rounds": now.round,
                 "metrics": {k: v for k, v in self._latest.items() if k not in counted},
+                "caveats": self._experiment.caveats(self._nodes.simulated),
                 **now.counts,
                 "timing": {"setup_s": self._setup_s, "rounds_s": now.rounds_s},
                 "engine": self._job.engine,

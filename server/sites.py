@@ -123,7 +123,7 @@ class SiteNetwork(NodeNetwork):
         over = threading.Event()
         for site in sorted(bodies.keys() & online.keys()):
             node, tree = online[site].node_id, {"run": run, "body": bodies[site]}
-            request = wire.request(tree, message_type, node, self._run_id)
+            request = wire.request(tree, message_type, node, self._run_id, deadline_s)
             if key := next(iter(self._grid.push_messages([request])), None):
                 asked[site] = _Asked(node, online[site].last_activated_at, self._fetch(key, over))
         try:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.core import Metrics, Node, Pool, Rows, Schema, Tree, generator
+from fedlab.core import Client, Metrics, Node, Pool, Rows, Schema, Tree, generator
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request, shard_step
 from fedlab.workloads.bandit import exploration
@@ -71,20 +71,20 @@ class Agents(LearningClients[BanditExperiment]):
         self._require_scoring()
         return Evaluator(self._learner, self._world.test, self._score).run(request)
 
+    def _has_rows(self, client: Client) -> bool:
+        return "log" in (client.state or {}) or len(self._contexts(client.id, client.round)) > 0
+
+    def _contexts(self, agent: int, epoch: int) -> np.ndarray:
+        rng = generator(self.experiment.seed, "contexts", agent, epoch)
+        return self._world.contexts(agent, self._bandit.interactions(agent, epoch), rng)
+
     @torch.no_grad()
     def _act(self, request: Request, agents: list[int]) -> dict[int, tuple[Log, Metrics]]:
         """Each agent's log after this epoch, and what the epoch earned. They use one model."""
-        network, seed, epoch = self._learner.network, self.experiment.seed, request.round
+        network, epoch = self._learner.network, request.round
         network.load(self._learner.own_weights(request, agents[0]))
         network.module.eval()
-        contexts = [
-            self._world.contexts(
-                agent,
-                self._bandit.interactions(agent, epoch),
-                generator(seed, "contexts", agent, epoch),
-            )
-            for agent in agents
-        ]
+        contexts = [self._contexts(agent, epoch) for agent in agents]
         blocks = np.array_split(np.concatenate(contexts), 1 + len(contexts[0]) // _BLOCK_ROWS)
         outputs = torch.cat([network(self._world.inputs(block)) for block in blocks])
         by_agent = zip(agents, contexts, outputs.split([*map(len, contexts)]), strict=True)

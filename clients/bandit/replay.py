@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.core import InputError, Node, Rows, Schema, Tree
+from fedlab.core import Client, InputError, Node, Rows, Schema, Tree
 from fedlab.data.rows import unit_rows
 from fedlab.data.splits import TEST, TRAIN
 from fedlab.protocol.updates import Dropped, StackedUpdates
@@ -69,6 +69,9 @@ class Replay(LearningClients[LogsExperiment]):
     def evaluate(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
         self._require_scoring()
         return Evaluator(self._learner, self._numbered.of, self._terms).run(request)
+
+    def _has_rows(self, client: Client) -> bool:
+        return bool(self._train.sizes[client.id])
 
     def _events(self, part: int, schema: Schema) -> Events:
         experiment, data = self.experiment, self._data

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedlab.core import Node, accounting
+from fedlab.core import Node, Property, accounting
 from fedlab.core.transform import Privacy
 
 from .confinement import SiteRule
@@ -21,6 +21,8 @@ def check_privacy_limit(experiment: Any, config: Mapping[str, Any]) -> None:
     if not isinstance(privacy, Privacy) or privacy.name.lower() not in accepted:
         offered = f"offers {privacy.name}" if isinstance(privacy, Privacy) else "has no [privacy]"
         raise SiteRule(f"{_limit(config)} by {' or '.join(accepted)}, but the run {offered}.")
+    if privacy.per_example and (how := experiment.ruled_out(Property.DISTINCT_ROWS)):
+        raise SiteRule(f"{_limit(config)} for each row, but {how}. Use privacy.name=local.")
     low, high = 0, experiment.round_limit()
     while low < high:  # the last round that the run's own budget allows
         middle = (low + high + 1) // 2

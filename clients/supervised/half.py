@@ -73,7 +73,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         model = self.experiment.model
         if not (self.experiment.may_tally and (self._penalty or model.starts_from_data)):
             raise InputError("this experiment releases no sums over training rows.")
-        if not self._data.sizes(np.array([client.id]))[0]:
+        if not self._has_rows(client):
             return Update(weight=0)
         pool = self._data.train([client.id])
         if self._penalty and "model" in client.payload:
@@ -99,6 +99,9 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
             if isinstance(found, Scored) and wanted:
                 self._share(found, apart)
             yield found
+
+    def _has_rows(self, client: Client) -> bool:
+        return bool(self._data.sizes(np.array([client.id]))[0])
 
     def _training_rows(self, clients: list[int]) -> Pool:
         return self._data.train(clients)

@@ -50,7 +50,7 @@ class NestedClients(SupervisedClients):
         if self.experiment.privacy:
             self.node.note("No client trains once more to be scored: ε would not count that.")
             return None
-        if not self._data.sizes(np.array([client.id]))[0]:
+        if not self._has_rows(client):
             return None
         # The plain trainer moves the module's own weights.
         learner = self._half_of(client.id, "plain")._learner

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
+from fedlab.base.codec import leaves
 from fedlab.core import (
     ExamplePrivacy,
     InputError,
@@ -19,6 +20,7 @@ from fedlab.core import (
     seeded_torch,
 )
 from fedlab.core.model import Network
+from fedlab.plugins.compatibility import Traits, check_compatible
 
 from .batched import BatchedTrainer
 from .gradients import own_gradients, vmap_gradients
@@ -76,10 +78,31 @@ def _vmaps(experiment: LearningExperiment, network: Network, task: Task, schema:
     if not experiment.model.batchable:
         return False
     trial = _trial_rows(experiment, network, task, schema)
+    if _mixes_rows(network, trial.inputs):
+        how = "a row's output depends on the other rows of its batch"
+        mixing = Traits("model", rules_out={Property.ROW_GRADIENTS: how})
+        check_compatible([*experiment.part_traits(), mixing])
     with seeded_torch(experiment.seed, "probe"):
         return experiment.train.trainer != "plain" and (
             is_factored(network.module, task) or not _probe(network, task, trial)
         )
+
+
+@torch.no_grad()
+def _mixes_rows(network: Network, inputs: Tensor) -> bool:
+    """Whether other rows change the first row's output. Both tries draw the same dropout."""
+    firsts = []
+    for batch in (inputs, torch.cat([inputs[:1], 3 * inputs[1:] + 1])):
+        with seeded_torch(0, "probe"):
+            outputs = network.module.train()(batch)
+        network.load({})
+        firsts.append([leaf[0] for leaf in leaves(outputs) if _has_rows(leaf, len(batch))])
+    pairs = zip(*firsts, strict=True)
+    return not all(torch.allclose(a, b, rtol=1e-3, atol=1e-5, equal_nan=True) for a, b in pairs)
+
+
+def _has_rows(output: object, rows: int) -> bool:
+    return isinstance(output, Tensor) and output.shape[:1] == (rows,)
 
 
 def _known_obstacle(
@@ -151,8 +174,8 @@ def row_bytes(module: nn.Module, inputs: Tensor) -> int:
     def record(_module: nn.Module, _inputs: object, output: object) -> None:
         sizes.append(output.nbytes if isinstance(output, Tensor) else 0)
 
-    leaves = [part for part in module.modules() if not any(True for _ in part.children())]
-    hooks = [part.register_forward_hook(record) for part in leaves]
+    layers = [part for part in module.modules() if not any(True for _ in part.children())]
+    hooks = [part.register_forward_hook(record) for part in layers]
     module.eval()(inputs)
     for hook in hooks:
         hook.remove()

@@ -30,6 +30,8 @@ class LearningClients(ClientHalf[L]):
         """The steps of secure aggregation, before and after training."""
         transforms = self._learner.transforms
         assert transforms is not None and transforms.masker is not None
+        if client.payload == "keys" and not self._has_rows(client):
+            return Update(weight=0)  # it stays out, and so is no dropout
         return transforms.masker.answer(client)
 
     @shard_step
@@ -51,7 +53,14 @@ class LearningClients(ClientHalf[L]):
             "weight": float(counted.sum()),
             "testers": self._scorers(testers),
         }
+        if self.experiment.secure_aggregation:
+            found["largest_weight"] = float(counted.max(initial=0))
+            found["most_rows"] = int(rows.max(initial=0))
         return found | ({"sizes": rows} if self.experiment.clock and self.node.simulated else {})
+
+    def _has_rows(self, client: Client) -> bool:
+        """Whether it has anything to train on in this round."""
+        return True
 
     def _scorers(self, clients: list[int]) -> list[int]:
         return clients if shares_scores(self.node.config) else []

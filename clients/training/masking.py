@@ -44,6 +44,7 @@ class Masker:
         extras = [stack.metrics[name].double()[:, None] for name in sorted(stack.metrics)]
         weights = stack.weights.double()[:, None]
         rows = torch.cat([*(part * weights for part in parts), *extras, weights], 1).numpy()
+        rows /= request.payload.get("weight_unit", 1)
         # If every summand keeps to its part of the range, the sum cannot wrap around.
         limit = 2.0 ** (settings.bits - 1) / settings.scale / request.payload["summands"]
         if not np.abs(rows).max() < limit * (1 - 1e-9):

@@ -61,7 +61,7 @@ class PrivateTrainer(BatchedTrainer):
     ) -> None:
         super().__init__(experiment, network, vmap_gradients(network.module, task), 0)
         self._privacy, self._task = privacy, task
-        self._vmaps, self._simulated = vmaps, simulated
+        self._vmaps, self._seeded = vmaps, experiment.seeds_secrets(simulated)
         self._factored = vmaps and is_factored(network.module, task)
 
     def chunk_size(self, batch_rows: int) -> int:
@@ -122,7 +122,7 @@ class PrivateTrainer(BatchedTrainer):
         return torch.zeros_like(local.steps)
 
     def _secret(self, clients: Sequence[int], round: int) -> Secret:
-        return Secret(self._experiment.seed, clients, round, self._simulated)
+        return Secret(self._experiment.seed, clients, round, self._seeded)
 
     def _optimizer(self, local: LocalRun, descent: Descent) -> Callable[[Tensors], None]:
         train = local.train

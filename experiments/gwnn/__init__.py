@@ -5,17 +5,10 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from fedlab.core import Property
-
 from ..best_round import BestRound, table
 from .data import Communities as Communities
 from .data import Nodes as Nodes
 from .model import GWNN as GWNN
-
-_NEIGHBOURS = (
-    "a node also changes the gradients of its neighbours. "
-    "Choose a mechanism that protects whole clients"
-)
 
 
 class NodeClassification(BestRound):
@@ -36,9 +29,6 @@ class NodeClassification(BestRound):
         if self.population > 1 and isinstance(self.model, GWNN) and not self.model.local_filters:
             raise ValueError("a filter belongs to one node. Set model.local_filters=true.")
         return self
-
-    def rules_out(self) -> dict[str, str]:
-        return {Property.ROW_GRADIENTS: _NEIGHBOURS}
 
 
 def _is_alone(raw: Mapping[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node, Partitioner, generator
 
 from ..reading import undirected
-from .model import Subgraph
+from .model import LINKED_ROWS, Subgraph
 from .planetoid import LabelledGraph, read_planetoid
 from .wavelets import unit_rows
 
@@ -48,6 +48,9 @@ class Nodes(ExampleSource):
     """The generated graph's blocks, of 100 nodes each. They take turns among 4 classes."""
     max_nodes: int | None = Field(None, ge=1, le=MAX_NODES)
     """The length of the filters. By default the largest subgraph's size; real sites need it."""
+
+    def rules_out(self) -> dict[str, str]:
+        return LINKED_ROWS
 
     def examples_for(self, clients: Partitioner, node: Node, seed: int) -> Examples:
         rng = generator(seed, "graph")

@@ -13,7 +13,7 @@ from pydantic import Field
 from scipy.sparse import csr_array
 from torch import Tensor, nn
 
-from fedlab.core import InputError, Model
+from fedlab.core import InputError, Model, Property
 
 from .wavelets import heat, laplacian, unit_rows
 
@@ -24,6 +24,12 @@ MAX_FOURIER_NODES = 20_000
 class Subgraph:
     adjacency: csr_array
     features: csr_array
+
+
+LINKED_ROWS: dict[str, str] = {
+    Property.ROW_GRADIENTS: "a node also changes the gradients of its neighbours. "
+    "Choose a mechanism that protects whole clients"
+}
 
 
 class GWNN(Model):
@@ -47,6 +53,9 @@ class GWNN(Model):
     """On W alone. train.weight_decay would also shrink the filters, which ruins them."""
     local_filters: bool = False
     """Whether the filters stay with their client. With several clients they do."""
+
+    def rules_out(self) -> dict[str, str]:
+        return LINKED_ROWS
 
     def build(self, shape: Sequence[int], outputs: int) -> nn.Module:
         if self.basis == "fourier" and shape[0] > MAX_FOURIER_NODES:

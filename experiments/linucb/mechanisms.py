@@ -27,6 +27,8 @@ class Privacy(Settings):
     """The least Gaussian noise that meets the budget, or the paper's formula."""
     noise_scale: float = Field(1.0, gt=0, le=1)
     """Below 1, `vector-sum` adds this share of its variance, and certifies nothing."""
+    secret: bool = False
+    """Take the noise from the operating system, so that the seed does not give it away."""
 
 
 @dataclass

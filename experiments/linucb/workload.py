@@ -68,7 +68,8 @@ class Silos(ClientHalf["PrivateLinUCB"]):
         arms, terms = play(features, reward_of, **client.payload, eager=settings.eager)
         held = client.state or {}
         node = np.vstack([*(held[lower] for lower in range(level)), terms])
-        released = experiment.mechanism.encode(node, client.generator("noise"))
+        rng = np.random.default_rng() if experiment.privacy.secret else client.generator("noise")
+        released = experiment.mechanism.encode(node, rng)
         if isinstance(experiment.mechanism, Gaussian):  # it needs no single user again
             node = node.sum(0, keepdims=True)
         client.state = {j: kept for j, kept in held.items() if j > level} | {level: node}
@@ -148,6 +149,11 @@ class Coordinator(ServerHalf["PrivateLinUCB"]):
         privacy, mechanism = self.experiment.privacy, self.experiment.mechanism
         if privacy.mode == "none":
             return {}
+        if not privacy.secret:
+            federation.note(
+                "The noise follows from the seed in config.toml, so anyone who knows it can "
+                "subtract the noise. To publish the model, set privacy.secret=true."
+            )
         if mechanism.claimed is not None:
             federation.note("epsilon is the paper's bound, and assumes a trusted shuffler.")
             return {"epsilon": mechanism.claimed}
@@ -183,6 +189,9 @@ class PrivateLinUCB(Experiment):
         if self.dimension > MAX_FEATURES:
             raise ValueError(f"environment: arms × (features + 1) must not exceed {MAX_FEATURES}.")
         return self
+
+    def caveats(self, simulated: bool) -> dict[str, str]:
+        return {} if self.privacy.secret else {"epsilon": "the seed gives the noise away"}
 
     @property
     def population(self) -> int:

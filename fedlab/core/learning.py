@@ -105,6 +105,15 @@ class LearningExperiment(Experiment):
             found.append(Traits("workload", rules_out={Property.LABELLED_ROWS: how}))
         return found
 
+    def seeds_secrets(self, simulated: bool) -> bool:
+        """Whether privacy noise and cohorts follow from the seed."""
+        return simulated and not (self.privacy and self.privacy.secret)
+
+    def caveats(self, simulated: bool) -> dict[str, str]:
+        if self.privacy and self.seeds_secrets(simulated):
+            return dict.fromkeys(("epsilon", "epsilon_claimed"), "the seed gives the noise away")
+        return {}
+
     def open_server(self) -> ServerHalf:
         half = super().open_server()
         if not half.runs_training:

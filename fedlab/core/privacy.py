@@ -98,6 +98,11 @@ class GaussianPrivacy(Privacy):
             f"The noise multiplier is {multiplier:.4g}. ε, at δ = {self.delta:g}, covers the "
             "training rounds, and neither set-up statistics nor scores."
         )
+        if experiment.seeds_secrets(turn.simulated):
+            note(
+                "In a simulation the noise follows from the seed in config.toml, so anyone who "
+                "knows it can subtract the noise. To publish the model, set privacy.secret=true."
+            )
         folder = None if turn.simulated else turn.federation.folder
         releases = max(
             turn.state["releases"], accounting.recorded_releases(folder) if folder else 0
@@ -135,6 +140,16 @@ class ExamplePrivacy(GaussianPrivacy):
             Property.DESCENTS: "example-level privacy counts one descent a round",
             Property.EXTRA_LOSS: "example-level privacy clips the task's gradients alone",
         }
+
+    def announce(self, turn: Turn) -> Tree:
+        experiment = turn.scene.experiment
+        how = experiment.ruled_out(Property.DISTINCT_ROWS)
+        is_shared = turn.simulated and experiment.clients.overlapping and experiment.population > 1
+        if not how and is_shared and experiment.has_labelled_rows:
+            how = "every client holds every row, and ε covers one client's copy"
+        if how:
+            turn.federation.note(f"ε does not cover a row of the data: {how}.")
+        return super().announce(turn)
 
     def steps(self, experiment: LearningExperiment) -> int:
         return experiment.train.steps or round(experiment.train.epochs / self.batch_fraction)

@@ -52,8 +52,10 @@ class Uploads:
         return randomness.streams(self.scene.experiment.seed, purpose, self.clients, self.round)
 
     def secret(self) -> Secret:
-        """Draws that the server cannot repeat, except in a simulation."""
-        return Secret(self.scene.experiment.seed, self.clients, self.round, self.simulated)
+        """Draws that the server cannot repeat, except in a seeded simulation."""
+        experiment = self.scene.experiment
+        seeded = experiment.seeds_secrets(self.simulated)
+        return Secret(experiment.seed, self.clients, self.round, seeded)
 
 
 @dataclass
@@ -87,8 +89,10 @@ class Turn:
         return randomness.generator(self.scene.experiment.seed, purpose, self.round)
 
     def secret(self) -> Secret:
-        """Draws that no client can repeat, except in a simulation."""
-        return Secret(self.scene.experiment.seed, [SERVER], self.round, self.simulated)
+        """Draws that no client can repeat, except in a seeded simulation."""
+        experiment = self.scene.experiment
+        seeded = experiment.seeds_secrets(self.simulated)
+        return Secret(experiment.seed, [SERVER], self.round, seeded)
 
 
 @dataclass
@@ -104,6 +108,15 @@ class Aggregate:
     """Whether the mean divides by the cohort's expected weight, and not by what has arrived."""
     coverage: Tensors | None = None
     """If clients hold only parts of the model: for each entry, the share of them that holds it."""
+
+
+@dataclass
+class ClientSizes:
+    """What the server learns of the clients' sizes before round 1."""
+
+    total_weight: float
+    largest_weight: float
+    most_rows: int
 
 
 class Transform(Plugin):
@@ -217,6 +230,9 @@ class Privacy(Transform):
     """Whether it is an `ExamplePrivacy`, which acts in every local step."""
 
     name: str = "central"
+    secret: bool = False
+    """Take noise and cohorts from the operating system in a simulation too, as real machines do.
+    The run then does not repeat. Otherwise anyone with its seed can subtract the noise."""
 
     def needs(self) -> dict[str, str]:
         return {Property.ONE_STAGE: "ε is accounted for the rounds of one model"}
@@ -259,6 +275,10 @@ class SecureAggregation(Transform):
     client_half: ClassVar[str]
 
     name: str = "bonawitz"
+
+    def weight_unit(self, scene: Scene, sizes: ClientSizes) -> float:
+        """What weights are divided by, so that the masked sum fits. It may raise InputError."""
+        return 1.0
 
     def rules_out(self) -> dict[str, str]:
         return {

@@ -27,6 +27,8 @@ class Property(StrEnum):
     # The data and the model
     LABELLED_ROWS = "labelled rows"
     """Each client has a fixed table of labelled rows."""
+    DISTINCT_ROWS = "distinct rows"
+    """A row of the user's data becomes at most one training row."""
     CLASSES = "classes"
     """Each row has one class."""
     TENSOR_INPUTS = "tensor inputs"

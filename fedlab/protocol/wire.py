@@ -64,7 +64,9 @@ def node_answer(reply: Reply, changed: list[int], sent: int) -> NodeAnswer:
     return cast(NodeAnswer, vars(reply) | {"each": each, "changed": changed, "bytes": sent})
 
 
-def request(tree: Tree, message_type: str, node: int, run_id: int) -> Message:
+def request(
+    tree: Tree, message_type: str, node: int, run_id: int, deadline_s: float = 0
+) -> Message:
     # Explicit metadata needs none of the process-wide identity that Flower's runtime sets up.
     metadata = Metadata(
         run_id=run_id,
@@ -74,7 +76,7 @@ def request(tree: Tree, message_type: str, node: int, run_id: int) -> Message:
         reply_to_message_id="",
         group_id="",
         created_at=time.time(),
-        ttl=DEFAULT_TTL,
+        ttl=DEFAULT_TTL + deadline_s,  # Flower must not expire what the server still waits for
         message_type=message_type,
     )
     return Message(content=_content(tree), metadata=metadata)  # type: ignore[call-overload]

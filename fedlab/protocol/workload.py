@@ -110,6 +110,10 @@ class Experiment(Plugin):
         """For a site's min-count: the rows on which an answer rests, or 0 if it does not tell."""
         return 0 if answer.weight == 1 else answer.weight  # a weight of 1 stands for a vote
 
+    def caveats(self, simulated: bool) -> dict[str, str]:
+        """For a metric that could mislead, a few words to show beside it."""
+        return {}
+
     def open_server(self) -> "ServerHalf":
         return _resolve(self.server_half)(self)
 

@@ -31,6 +31,7 @@ def write_report(results: Results, headline: Sequence[str] = ()) -> None:
     names = [
         name for name in dict.fromkeys([*headline, *results.metrics]) if name in results.metrics
     ]
+    finals = {name: format_number(results.metrics[name]) + results.caveat(name) for name in names}
     cost = {name: summary[name] for name in ("rounds", "client_updates", "bytes_up", "bytes_down")}
     groups = {"": [results] if results.history else []}
     body = f"""
@@ -41,13 +42,13 @@ def write_report(results: Results, headline: Sequence[str] = ()) -> None:
 {_clients(results, names)}
 {bullets("Notes", summary.get("notes", ()))}
 <div class="tables"><div>
-{table("Final metrics", ((name, format_number(results.metrics[name])) for name in names))}
+{table("Final metrics", finals.items())}
 {table("Cost", ((k, format_number(v)) for k, v in (cost | summary["timing"]).items()))}
 {table("Versions", summary["versions"].items())}
 </div><div>
 {table("Settings", ((k, json.dumps(v, ensure_ascii=False)) for k, v in settings.items()))}
 </div></div>"""
-    leading = [f"{n} {format_number(results.metrics[n])}" for n in names if n in headline]
+    leading = [f"{n} {finals[n]}" for n in names if n in headline]
     subtitle = " · ".join([str(settings["workload"]), results.status, *leading])
     write_page(RunFolder(results.folder).report, results.folder.name, subtitle, body)
 

@@ -37,6 +37,11 @@ class Results:
     plots: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """The figures of the experiment's `metrics`, as numbers."""
 
+    def caveat(self, metric: str) -> str:
+        """What must be said beside this metric, in brackets, or an empty text."""
+        text = self.summary.get("caveats", {}).get(metric)
+        return f" ({text})" if text else ""
+
     def state_dict(self) -> dict[str, Tensor]:
         """The global model."""
         return RunFolder(self.folder).read_model()

@@ -12,16 +12,18 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from pydantic import Field
 
 from fedlab.core import InputError, Scene
-from fedlab.core.transform import SecureAggregation
+from fedlab.core.transform import ClientSizes, SecureAggregation
 
 STEP = "protocol"
 SECRET_BYTES = 16  # what one Shamir share holds
+_COARSEST = 2.0**-10  # the most that scaled weights may cost a mean in precision
+_DESCENTS = 8  # a strategy may do several times the work of [train]
 
 
 class PairwiseMasking(SecureAggregation):
     """Show the server only the sum, even if clients drop out.
 
-        y_i = fixed_point(n_i u_i) + PRG(b_i) + Σ_j ± PRG(s_ij)   mod 2^bits
+        y_i = fixed_point(n_i u_i / unit) + PRG(b_i) + Σ_j ± PRG(s_ij)   mod 2^bits
 
     The masks s_ij of neighbours cancel. Each client shares b_i and the key behind its s_ij among
     its neighbours, who reveal the first if its y_i arrived, and the second if not.
@@ -49,6 +51,29 @@ class PairwiseMasking(SecureAggregation):
             raise InputError("[secure_aggregation] needs at least 2 clients in a round.")
         if self.scale >= 2.0 ** (self.bits - 8):
             raise InputError(f"secure_aggregation.fraction_bits must be under {self.bits - 8}.")
+
+    def weight_unit(self, scene: Scene, sizes: ClientSizes) -> float:
+        """The least power of two at which the heaviest client fits its part of the range."""
+        experiment = scene.experiment
+        whole_bits = self.bits - 1 - math.log2(self.scale)
+        # Room for losses and changes: 64 at 32 bits, and 65,536 at 64.
+        largest = max(2.0 ** (2 * whole_bits // 3 - 4), 1)
+        if any(not t.is_floating_point() for t in scene.network.initial.values()):
+            train = experiment.train  # a counter of steps, as in BatchNorm
+            batches = math.ceil(sizes.most_rows / train.batch_size) if train.batch_size else 1
+            largest = max(largest, _DESCENTS * (train.steps or train.epochs * batches))
+        needed = sizes.largest_weight * largest * experiment.clients_in_round() / 2**whole_bits
+        if needed <= 1:
+            return 1.0
+        unit = 2.0 ** math.ceil(math.log2(needed))
+        if unit / self.scale > _COARSEST * sizes.total_weight / experiment.population:
+            raise InputError(
+                f"secure_aggregation.bits: {self.bits} bits cannot hold the masked sum of "
+                f"{experiment.clients_in_round():,} clients, with weights up to "
+                f"{sizes.largest_weight:,.0f} and values up to {largest:,.0f}, precisely enough. "
+                "Use 64 bits, fewer clients.per_round, or strategy.weighting=uniform."
+            )
+        return unit
 
     @property
     def scale(self) -> float:

@@ -39,6 +39,10 @@ class Variant:
             return math.nan, math.nan
         return statistics.fmean(values), statistics.stdev(values) if values[1:] else math.nan
 
+    def cell(self, metric: str) -> str:
+        text = _rounded(*self.final(metric))
+        return text and text + self.finished[0].caveat(metric)
+
 
 class Variants:
     """The tables that compare them."""
@@ -103,7 +107,7 @@ class Variants:
         for variant in self.variants:
             done, all_runs = len(variant.finished), len(variant.runs)
             seeds = str(done) if done == all_runs else f"{done} of {all_runs}"
-            rows.append([variant.label, seeds, *(_rounded(*variant.final(n)) for n in names)])
+            rows.append([variant.label, seeds, *map(variant.cell, names)])
         return rows
 
     def differences(self) -> list[list[str]]:

@@ -71,6 +71,11 @@ class FlowerOption(RoundOption):
             federation.note(
                 f"fedlab runs the rounds, so {type(strategy).__name__}.start is unused."
             )
+        if self.experiment.strategy.weighting != "uniform" and any(map(_adds_noise, self._layers)):
+            federation.note(
+                "Flower's noise assumes that clients count alike, and hides a large client less "
+                "than it claims. Set strategy.weighting=uniform."
+            )
         # A seed is known to every site, and must not decide the noise that hides them.
         seed = self.experiment.seed if federation.simulated else None
         with _hosted(), _seeded(seed, round):
@@ -262,6 +267,11 @@ def _layers(strategy: flower.Strategy) -> Iterator[flower.Strategy]:
     yield strategy
     if isinstance(inner := getattr(strategy, "strategy", None), flower.Strategy):
         yield from _layers(inner)
+
+
+def _adds_noise(strategy: flower.Strategy) -> bool:
+    fixed = flower.DifferentialPrivacyServerSideFixedClipping
+    return isinstance(strategy, fixed | flower.DifferentialPrivacyServerSideAdaptiveClipping)
 
 
 def _evaluates(strategy: flower.Strategy) -> bool:

@@ -29,7 +29,7 @@ from fedlab.core import (
 )
 from fedlab.core.model import Network
 from fedlab.core.scoring import Scores
-from fedlab.core.transform import checked_transforms
+from fedlab.core.transform import ClientSizes, checked_transforms
 from fedlab.plugins import registry
 from fedlab.plugins.compatibility import Traits
 from fedlab.protocol.updates import shapes_of
@@ -58,6 +58,12 @@ class LearningServer(ServerHalf[L]):
             "weight": sum(node["weight"] for node in descriptions),
             "testers": sorted(client for node in descriptions for client in node["testers"]),
         }
+        # A site that an earlier release described has one client, and so one weight.
+        self._client_sizes = ClientSizes(
+            agreed["weight"],
+            max(node.get("largest_weight", node["weight"]) for node in descriptions),
+            max(node.get("most_rows", 0) for node in descriptions),
+        )
         if experiment.clock:
             self._rows = _rows_by_client(descriptions, experiment.population)
             self._devices = Devices(experiment.clock, experiment.seed, schema.client_names)
@@ -73,7 +79,7 @@ class LearningServer(ServerHalf[L]):
         self._shapes = shapes_of(self._scene.like)
         checked_transforms(self._scene, *self._traits())
         self._transforms = ServerTransforms(
-            self._scene, self._client_scenes(), self._weight, self._nodes
+            self._scene, self._client_scenes(), self._client_sizes, self._nodes
         )
         self._options: list[RoundOption] = []
         if experiment.clock:
@@ -148,7 +154,7 @@ class LearningServer(ServerHalf[L]):
         if experiment.sampler is None:
             return self.cohort(federation.round)
         # Sampling adds privacy only if nobody can work the cohort out.
-        if experiment.privacy and not federation.simulated:
+        if experiment.privacy and not experiment.seeds_secrets(federation.simulated):
             return experiment.sampler.draw(np.random.default_rng(), self._scene)
         rng = generator(experiment.seed, "cohort", federation.round)
         return experiment.sampler.draw(rng, self._scene)

@@ -15,13 +15,12 @@ Neighbourhoods = Mapping[int, Sequence[int]]
 """Each client's neighbourhood, in order and with itself."""
 
 
-def exchange(settings: PairwiseMasking, train: Call, like: Tensors, turn: Turn) -> Reply:
+def exchange(
+    settings: PairwiseMasking, train: Call, like: Tensors, turn: Turn, unit: float
+) -> Reply:
     """The sum of the uploads, which have the form of `like`."""
-    if len(train.clients) < 2:
-        turn.federation.note("A round that draws one client is skipped: no sum would hide it.")
-        return Reply()
     try:
-        return _Round(settings, turn).play(train, like)
+        return _Round(settings, turn).play(train, like, unit)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise RunError(
             f"Round {turn.round}: secure aggregation failed on a malformed answer ({error})."
@@ -42,11 +41,17 @@ class _Round:
         self._settings, self._turn = settings, turn
         self._dropped: dict[int, str] = {}
 
-    def play(self, train: Call, like: Tensors) -> Reply:
+    def play(self, train: Call, like: Tensors, unit: float) -> Reply:
         settings = self._settings
         keys = self._ask("keys", dict.fromkeys(train.clients))
-        if len(keys) < 2:
+        if len(keys) < 2 and self._dropped:
             raise self._too_few("announced keys")
+        if len(keys) < 2:
+            self._turn.federation.note(
+                "A round with fewer than two clients that have rows is skipped: "
+                "no sum would hide the update."
+            )
+            return Reply()
         graph = neighbourhoods([*keys], settings.degree(len(keys)), self._turn.generator("graph"))
         sealed = self._ask("shares", {c: {p: keys[p]["link"] for p in graph[c]} for c in keys})
         boxes = {
@@ -54,6 +59,8 @@ class _Round:
             for client in sealed
         }
         payload = train.payload | {"summands": len(boxes)}
+        if unit > 1:
+            payload["weight_unit"] = unit
         call = replace(train, clients=[*boxes], payload=payload, each=boxes, gather=True)
         sent = self._turn.federation.call(replace(call, shapes=None))
         self._dropped |= sent.dropped
@@ -78,7 +85,7 @@ class _Round:
             raise RunError(
                 f"Round {self._turn.round}: the masks do not cancel, so the sum is void."
             )
-        numbers = torch.from_numpy(total[:-1] / settings.scale)
+        numbers = torch.from_numpy(total[:-1] / settings.scale * unit)
         like = like.only(sorted(like))
         *parts, metrics, weight = numbers.split(
             [*(t.numel() for t in like.values()), len(names), 1]
@@ -94,7 +101,7 @@ class _Round:
             Call(STEP, [*each], stage, each, gather=True, quorum=0, counts_as_update=False)
         )
         self._dropped |= reply.dropped if stage != "unmask" else {}
-        return {client: update.values for client, update in reply.each.items()}
+        return {client: update.values for client, update in reply.each.items() if update.weight}
 
     def _check_survivors(
         self, graph: Neighbourhoods, shared: Collection[int], arrived: Collection[int]

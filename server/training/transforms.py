@@ -21,7 +21,7 @@ from fedlab.core import (
     Update,
     Uploads,
 )
-from fedlab.core.transform import Transform, decoded, transforms_of
+from fedlab.core.transform import ClientSizes, Transform, decoded, transforms_of
 from fedlab.plugins import registry
 from fedlab.protocol.updates import shapes_of
 
@@ -38,13 +38,13 @@ class Forms(NamedTuple):
 
 
 class ServerTransforms(RoundOption):
-    def __init__(self, scene: Scene, client_scenes: list[Scene], weight: float, nodes: int) -> None:
-        self.scene, self._client_scenes, self.weight, self.nodes = (
-            scene,
-            client_scenes,
-            weight,
-            nodes,
-        )
+    def __init__(
+        self, scene: Scene, client_scenes: list[Scene], sizes: ClientSizes, nodes: int
+    ) -> None:
+        self.scene, self._client_scenes = scene, client_scenes
+        self.weight, self.nodes = sizes.total_weight, nodes
+        masking = scene.experiment.secure_aggregation
+        self.weight_unit = masking.weight_unit(scene, sizes) if masking else 1.0
         self.by_table = transforms_of(scene.experiment)
         self.score_rows = any(type(t).score is not Transform.score for t in self.by_table.values())
         self._forms: dict[int, Forms] = {}
@@ -100,7 +100,8 @@ class TransformedRound(TrainingRound):
         }
         self._announced = {key: t.announce(self._turns[key]) for key, t in self._transforms.items()}
         self._cancelled = any(turn.cancelled for turn in self._turns.values())
-        self.may_be_empty = inner.may_be_empty or self._cancelled or "sampler" in self._transforms
+        skips = bool({"sampler", "secure_aggregation"} & self._transforms.keys())
+        self.may_be_empty = inner.may_be_empty or self._cancelled or skips
 
     def call(self, call: Call) -> Reply:
         if call.step != self.training.step:
@@ -113,7 +114,9 @@ class TransformedRound(TrainingRound):
         call = replace(call, payload=call.payload | {"announced": self._announced})
         if masking := self._experiment.secure_aggregation:
             exchange, plain = registry.load(masking.server_half), self._forms([]).plain
-            return exchange(masking, call, plain, self._turns["secure_aggregation"])
+            return exchange(
+                masking, call, plain, self._turns["secure_aggregation"], self._option.weight_unit
+            )
         apart = call.gather or bool(self._experiment.aggregator)
         if not (apart or self._smaller_apart(call)):
             return self.inner.call(self._expecting(call, gather=False))

@@ -187,3 +187,8 @@ def test_a_quorum_holds_in_simulation_too_and_must_fit_a_round(run, tmp_path):
     with pytest.raises(fedlab.InputError, match="quorum is 5, but a round has only 4"):
         run(SMALL, "quorum=5")
     assert run(SMALL, "quorum=4").status == "finished"
+
+
+def test_a_message_lives_longer_than_the_deadline(sites):
+    sites.run(scaffold(sites.data), "rounds=1", "deadline_seconds=200000")
+    assert sites.requests["east"][-1].metadata.ttl > 200_000

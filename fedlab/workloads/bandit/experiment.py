@@ -11,6 +11,7 @@ from fedlab.core import (
     Environment,
     InputError,
     LearningExperiment,
+    Property,
     Reply,
     Strategy,
     default_table,
@@ -79,6 +80,10 @@ class BanditExperiment(LearningExperiment):
                 "[data] and [environment] both say where contexts come from. Keep one."
             )
         return self
+
+    def rules_out(self) -> dict[str, str]:
+        how = "agents draw rows with replacement, and ε covers only one interaction"
+        return {Property.DISTINCT_ROWS: how} if self.data else {}
 
     def round_limit(self) -> int:
         return min(self.rounds or self.bandit.epochs, self.bandit.epochs)

@@ -9,6 +9,7 @@ from fedlab.core import (
     DataSource,
     FilePath,
     LearningExperiment,
+    Property,
     Settings,
     default_table,
     natural_clients,
@@ -72,6 +73,11 @@ class LogsExperiment(LearningExperiment):
                 "policy.saved is evaluated on all of data.path. Remove data.test_path."
             )
         return self
+
+    def rules_out(self) -> dict[str, str]:
+        if isinstance(self.data, Log) or (self.logger or Logger()).repeats == 1:
+            return {}
+        return {Property.DISTINCT_ROWS: "[logger] repeats each row, and ε covers only one event"}
 
     @property
     def reward_range(self) -> list[float]:

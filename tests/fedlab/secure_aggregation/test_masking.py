@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from kit import SMALL, assert_same_models, federation, quadratic, weight
+from torch import nn
 
 from fedlab.clients.training.masking import Masker
 from fedlab.core import InputError, RunError
@@ -127,3 +128,54 @@ def test_the_bandit_is_masked_too(run):
 def test_what_cannot_be_masked_is_refused(run, override, message):
     with pytest.raises(InputError, match=message):
         run(SMALL, MASKED, override)
+
+
+def uneven_sites(folder, *sizes):
+    rng = np.random.default_rng(0)
+    folder.mkdir()
+    for number, rows in enumerate(sizes):
+        x = rng.normal(size=(rows, 2)).astype("f4")
+        np.savez(folder / f"{number}.npz", x=x, y=(x[:, 0] > 0).astype(int))
+    return {"rounds": 1, "data": {"path": str(folder), "test_fraction": 0.0}, "train.steps": 1}
+
+
+def test_a_client_too_heavy_for_32_bits_counts_in_full(run, tmp_path):
+    settings = uneven_sites(tmp_path / "sites", 20_000, 300, 7)
+    plain, masked = run(settings), run(settings, "secure_aggregation.bits=32")
+    assert masked.summary["client_updates"] == 3
+    assert_same_models(plain, masked, 1e-4)
+
+
+class Counting(nn.Linear):
+    """One step stands for 50,000 batches of a BatchNorm layer."""
+
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features)
+        self.register_buffer("batches", torch.tensor(0))
+
+    def forward(self, x):
+        self.batches += 50_000 * self.training
+        return super().forward(x)
+
+
+def test_a_counter_times_a_large_weight_fits(run, tmp_path):
+    settings = uneven_sites(tmp_path / "sites", 100_000, 100_000)
+    assert run(settings, MASKED, {"model": Counting}).state_dict()["batches"] == 50_000
+    with pytest.raises(InputError, match="32 bits cannot hold"):
+        run(settings, "secure_aggregation.bits=32", {"model": Counting}, "train.steps=500000")
+
+
+@pytest.mark.parametrize("workload", ["supervised", "bandit", "logs"])
+def test_empty_clients_are_no_dropouts(run, workload):
+    clients = {"count": 4000, "per_round": 12, "partition": "dirichlet", "min_rows": 0}
+    settings = workload, {"clients": clients, "rounds": 1}
+    plain, masked = run(*settings), run(*settings, MASKED)
+    assert 2 <= masked.summary["client_updates"] < 6
+    assert "dropped_clients" not in masked.history[0]
+    torch.testing.assert_close(masked.state_dict(), plain.state_dict(), rtol=0, atol=1e-3)
+
+
+def test_a_lone_client_with_rows_is_not_unmasked(run, messages):
+    results = run(federation([quadratic(1, 3.0)], [], []), MASKED, "rounds=1")
+    assert weight(results) == 0 and not [*answers(messages, "train")]
+    assert any("is skipped" in note for note in results.summary["notes"])
