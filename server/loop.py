@@ -124,6 +124,8 @@ class Loop:
         final = self._half.finish(self._now.state, federation, self._folder.path)
         final |= self._referee.finish(self._now.state, self._folder.path)
         self._write_line(federation, final)
+        for text in self._half.review(self._folder.read_metrics()):
+            self._note(text)
         self._now.rounds_s = time.perf_counter() - self._clock_zero
         self._folder.write_model(self._half.model(self._now.state))
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlab.base.tensors import change_type
 from fedlab.core import (
     Groups,
     LearningExperiment,
@@ -238,10 +239,9 @@ def _work(request: Request, clients: list[int]) -> np.ndarray | None:
 
 
 def _changes(start: Tensors, buffers: Tensors) -> Tensors:
-    """In float64, which holds counters exactly. A constant stays exact too, even −∞."""
-    return Tensors(
-        {
-            name: torch.where(now == start[name], 0.0, now.double() - start[name].double())
-            for name, now in buffers.items()
-        }
-    )
+    """A counter stays exact, and so does a constant, even −∞."""
+    changes = Tensors()
+    for name, now in buffers.items():
+        change = torch.where(now == start[name], 0.0, now.double() - start[name].double())
+        changes[name] = change.to(change_type(now))
+    return changes

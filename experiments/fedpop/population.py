@@ -101,6 +101,9 @@ class Population(ServerHalf[FedPop]):
         leader = _leader(state)
         return self._half_at(leader["point"]).finish(leader["state"], federation, folder)
 
+    def review(self, history: list[Metrics]) -> list[str]:
+        return self._half.review(history[-1:])  # earlier lines may be other members'
+
     def _trained(self, number: int, member: Tree, federation: Federation) -> Tree:
         if math.isinf(member["latest"]):
             return member

@@ -8,7 +8,18 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from fedlab.core import Call, Federation, InputError, Metrics, ServerHalf, Tree, generator
+from fedlab.core import (
+    Call,
+    Federation,
+    InputError,
+    Metrics,
+    Schema,
+    ServerHalf,
+    Tree,
+    find,
+    generator,
+    review_learning,
+)
 
 from .experiment import Vertical
 from .holdings import TEST, TRAIN, VALIDATION
@@ -46,6 +57,7 @@ class Relay(ServerHalf[Vertical]):
         self._agreed, self._holder = agreed, agreed["holder"]
         self._others = [k for k in range(self.experiment.population) if k != self._holder]
         self._weights: dict[str, Tensor] = {}
+        self._constant: Metrics = {}
 
     def start(self) -> Tree:
         return {"columns": self._agreed["columns"]}
@@ -83,7 +95,12 @@ class Relay(ServerHalf[Vertical]):
         if parts:
             schemas = json.dumps([own["schema"] for own in parts.values()])
             (folder / PARTIES_FILE).write_text(schemas, encoding="utf-8")
+            schema = Schema.from_tree(parts[self._holder]["schema"])
+            self._constant = find("task", schema.task)().fitted(schema).constant_scores(schema)
         return self._scores(federation) | {"joined_rows": joined}
+
+    def review(self, history: list[Metrics]) -> list[str]:
+        return review_learning(history, self._constant, (self._agreed["parts"] == TEST).sum())
 
     def _embeddings(
         self, federation: Federation, payload: Tree, gradients: Mapping[int, Tensor] | None = None

@@ -109,6 +109,12 @@ class Groups(dict[str, Tensors]):
         return groups
 
 
+def change_type(buffer: Tensor) -> torch.dtype:
+    """The type in which a buffer's change travels. float64 holds a counter exactly."""
+    is_float = buffer.is_floating_point()
+    return torch.promote_types(buffer.dtype, torch.float32) if is_float else torch.float64
+
+
 def is_finite(tensor: Tensor) -> bool:
     # A sum is several times faster than isfinite, and can only err by overflowing.
     return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())

@@ -40,6 +40,7 @@ from .local_run import LocalRun
 from .metric import Line, Metric, Penalty, Plot, write_plots
 from .model import Model
 from .privacy import ExamplePrivacy, GaussianPrivacy
+from .review import review_learning
 from .scene import Scene
 from .strategy import ServerOptimizer, Strategy
 from .supervised import SupervisedExperiment
@@ -121,6 +122,7 @@ __all__ = [
     "read_bytes",
     "read_csv",
     "read_text",
+    "review_learning",
     "seeded_torch",
     "step",
     "suggest",

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedlab.base.tensors import Groups, Tensors
+from fedlab.base.tensors import Groups, Tensors, change_type
 from fedlab.data.schema import Schema
 from fedlab.plugins.compatibility import Property, Traits
 
@@ -38,7 +38,8 @@ class Scene:
         strategy.begin(local)
         strategy.train(local)
         upload = Groups(strategy.upload(local))
-        upload["buffers"] = initial.only(network.shared_buffers).map(Tensor.double).stacked(1)
+        buffers = initial.only(network.shared_buffers)
+        upload["buffers"] = buffers.map(lambda tensor: tensor.to(change_type(tensor))).stacked(1)
         self.like = upload.flat().map(lambda tensor: torch.zeros_like(tensor[0]))
 
     def is_increment(self, name: str) -> bool:

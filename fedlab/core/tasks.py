@@ -67,6 +67,11 @@ class Task(Plugin):
         """What a reader of the pooled metrics should know."""
         return []
 
+    def constant_scores(self, schema: Schema) -> dict[str, float]:
+        """The `loss` and other metrics of the best prediction that ignores the inputs, on rows
+        like the training rows. A run that does no better says so."""
+        return {}
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # An inherited closed form would be the derivative of the parent's loss.
@@ -119,6 +124,9 @@ class _Labelling(Task):
 
     def _balanced(self, counts: np.ndarray, schema: Schema) -> np.ndarray:
         raise NotImplementedError
+
+    def _weighted(self, shares: np.ndarray) -> np.ndarray:
+        return shares * self._weights["cpu"].numpy() if self._weights else shares
 
     def _weights_beside(self, outputs: Tensor) -> Tensor:
         if (device := str(outputs.device)) not in self._weights:
@@ -191,6 +199,16 @@ class Classification(_Labelling):
             f"F1 and AUPRC concern the class '{schema.outputs[self._positive]}' (task.positive)."
         ]
 
+    def constant_scores(self, schema: Schema) -> dict[str, float]:
+        counts = np.array(
+            schema.class_counts if any(schema.class_counts) else [1] * len(schema.outputs)
+        )
+        shares = counts / counts.sum()
+        scores = {"accuracy": float(shares.max()), "auroc": 0.5}
+        if type(self).loss is Classification.loss:
+            scores["loss"] = _entropy(self._weighted(shares))
+        return scores
+
     def _balanced(self, counts: np.ndarray, schema: Schema) -> np.ndarray:
         """Every class that has rows weighs the same in all, and a row weighs 1 on average."""
         return np.where(counts > 0, counts.sum() / np.count_nonzero(counts) / counts.clip(1), 1.0)
@@ -233,6 +251,15 @@ class Multilabel(_Labelling):
         chosen = np.array(["; ".join(names[row]) for row in (outputs > 0).numpy()], object)
         return {"prediction": chosen} | _probabilities(outputs.sigmoid(), schema)
 
+    def constant_scores(self, schema: Schema) -> dict[str, float]:
+        if not (schema.rows and schema.class_counts):
+            return {}
+        shares = np.array(schema.class_counts) / schema.rows
+        scores = {"precision_at_1": float(shares.max()), "auroc": 0.5}
+        if type(self).loss is Multilabel.loss:
+            scores["loss"] = _entropy(np.stack([self._weighted(shares), 1 - shares]))
+        return scores
+
     def _balanced(self, counts: np.ndarray, schema: Schema) -> np.ndarray:
         """The rows with a label weigh as much as those without."""
         others = schema.rows - counts
@@ -273,9 +300,20 @@ class Regression(Task):
     def loss_and_slope(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         return self.loss(outputs, targets), (outputs - targets).mul_(2)
 
+    def constant_scores(self, schema: Schema) -> dict[str, float]:
+        """The mean has a squared error of 1 on each standardized target."""
+        is_known = schema.target_scale and type(self).loss is Regression.loss
+        return {"loss": float(len(schema.outputs))} if is_known else {}
+
     def _errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         errors = (outputs - targets).double()
         return errors * errors.new_tensor(self._scale) if self._scale else errors
+
+
+def _entropy(masses: np.ndarray) -> float:
+    """The least cross-entropy of one prediction for outcomes of these masses, on the first axis."""
+    chances = masses / masses.sum(0).clip(1e-300)
+    return float(-(masses * np.log(chances.clip(1e-300))).sum())
 
 
 def _log_softmax(outputs: Tensor) -> Tensor:

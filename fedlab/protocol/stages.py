@@ -96,6 +96,9 @@ class StagedServer(ServerHalf[E]):
         stage = _Stage(federation, self._last, self._before[self._last])
         return self.halves[self._last].finish(state["state"], stage, folder)
 
+    def review(self, history: list[Metrics]) -> list[str]:
+        return self.halves[self._last].review(history[self._before[self._last] :])
+
     def _named(self, stage: str, metrics: Metrics) -> Metrics:
         return metrics if stage == self._last else {f"{stage}_{k}": v for k, v in metrics.items()}
 

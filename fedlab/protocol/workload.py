@@ -240,6 +240,10 @@ class ServerHalf(ABC, Generic[E]):
         """Write the workload's own files, and return metrics that exist only at the end."""
         return {}
 
+    def review(self, history: list[Metrics]) -> list[str]:
+        """Warnings about a result that looks wrong, from the finished run's lines of metrics."""
+        return []
+
 
 class Referee(Generic[E]):
     """In simulation only: an onlooker that may read what no party has, such as the truth.

@@ -20,6 +20,7 @@ from fedlab.core import (
     Tensors,
     Tree,
     generator,
+    review_learning,
     seeded_torch,
     suggest,
     write_plots,
@@ -51,7 +52,7 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
         self._task, self._validators = experiment.task_for(self.schema), agreed["validators"]
         self._scorer = Scorer(self._task, experiment.metrics, self.schema)
         self._pool_always = self._pool_validation = experiment.evaluation.pooled == "always"
-        self._withheld = False
+        self._withheld, self._scored_rows = False, 0.0
         if stopping := experiment.early_stopping:
             self._pool_validation |= self._check(stopping)
             # A longer run would not validate this round.
@@ -84,6 +85,7 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
     def scores(self, reply: Reply) -> Metrics:
         withheld = Scores.of(reply.metrics).withheld
         self._withheld |= bool(withheld)
+        self._scored_rows = reply.weight
         return super().scores(reply) | self._scorer.pooled(reply.total, withheld)
 
     def model(self, state: Tree) -> Mapping[str, Tensor]:
@@ -116,6 +118,9 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
             for text in self._task.report_notes(self.schema):
                 federation.note(text)
         return final
+
+    def review(self, history: list[Metrics]) -> list[str]:
+        return review_learning(history, self._task.constant_scores(self.schema), self._scored_rows)
 
     def _payload(self, state: LearningState, cohort: list[int], federation: Federation) -> Tree:
         payload, penalty = super()._payload(state, cohort, federation), self.experiment.penalty

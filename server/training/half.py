@@ -192,6 +192,9 @@ class LearningServer(ServerHalf[L]):
         for name, change in buffer_changes.items():
             before = state["model"][name]
             moved = before.double() + change
+            if before.is_floating_point():
+                # The rounding of a change must not take a variance that collapses below zero.
+                moved = moved.masked_fill((moved < 0) & (moved > -1e-6 * before), 0)
             model[name] = (moved if before.is_floating_point() else moved.round()).to(before.dtype)
         return {"model": model, "optimizer": optimizer.flat()}
 
