@@ -40,7 +40,11 @@ def expected(release, name):
 def assert_outcome(results, outcome):
     """To rounding, since the release may have run on another processor."""
     assert results.status == "finished"
+    has_buffers = any("running_var" in name for name in outcome["norms"])
     for line, stored in zip(results.history, outcome["history"], strict=True):
+        if has_buffers:  # release 1 uploaded them in double precision
+            assert line["bytes_up"] <= stored["bytes_up"]
+            stored = stored | {"bytes_up": line["bytes_up"]}
         assert line == pytest.approx(stored, rel=1e-3, abs=1e-4)
     norms = {name: float(np.linalg.norm(t)) for name, t in results.state_dict().items()}
     assert norms == pytest.approx(outcome["norms"], rel=1e-3)
