@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedlab.core import Client, InputError, Schema, Tree, dense
+from fedlab.core import Client, InputError, Schema, Tree, choose_device, dense
 from fedlab.data.rows import on_device
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request, shard_step
 
-from ..training.device import choose_device
 from ..training.learner import LocalData
 from .half import SupervisedClients
 

@@ -17,6 +17,7 @@ from fedlab.core import (
     Rows,
     Schema,
     Task,
+    choose_device,
     seeded_torch,
 )
 from fedlab.core.model import Network
@@ -83,9 +84,9 @@ def _vmaps(experiment: LearningExperiment, network: Network, task: Task, schema:
         mixing = Traits("model", rules_out={Property.ROW_GRADIENTS: how})
         check_compatible([*experiment.part_traits(), mixing])
     with seeded_torch(experiment.seed, "probe"):
-        return experiment.train.trainer != "plain" and (
-            is_factored(network.module, task) or not _probe(network, task, trial)
-        )
+        if experiment.train.trainer == "plain" or _needs_cudnn(experiment, network.module):
+            return False
+        return is_factored(network.module, task) or not _probe(network, task, trial)
 
 
 @torch.no_grad()
@@ -114,12 +115,20 @@ def _known_obstacle(
         return "the strategy's extra loss concerns a client's whole batch"
     if how := experiment.ruled_out(Property.SGD):
         return f"only SGD with momentum is batched, and {how}"
+    if _needs_cudnn(experiment, module):
+        return "on a GPU, vmap cannot run the model's recurrent layers"
     for part in module.modules():
         if isinstance(part, _BatchNorm):
             return "the model has BatchNorm, whose statistics padding would corrupt"
         if isinstance(part, _DropoutNd) and part.p > 0:
             return "the model has dropout, whose masks would depend on the chunk"
     return None
+
+
+def _needs_cudnn(experiment: LearningExperiment, module: nn.Module) -> bool:
+    """The probe runs on the CPU, where vmap can run recurrent layers. With cuDNN's it cannot."""
+    recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
+    return recurrent and choose_device(experiment.device).type == "cuda"
 
 
 def _trial_rows(

@@ -27,6 +27,7 @@ from fedlab.core import (
     Tensors,
     Train,
     Tree,
+    choose_device,
 )
 from fedlab.core.model import Network
 from fedlab.core.transform import transforms_of
@@ -35,7 +36,6 @@ from fedlab.protocol.workload import Request
 
 from ..failures import ChunkQueue
 from .choice import choose_trainer
-from .device import choose_device
 from .schedule import batch_width, step_counts
 from .scoring import row_sums
 from .stacks import stacked, unstacked

@@ -12,7 +12,7 @@ from fedlab.core import InputError, LearningExperiment, LocalRun, Task, Tensors,
 from fedlab.core.local_run import OFFSET, Descent
 from fedlab.core.model import Network
 
-from .device import precision
+from .device import on_host, precision
 from .objective import Objective
 from .schedule import Schedule
 from .trainer import Chunk, Trainer
@@ -60,7 +60,7 @@ class PlainTrainer(Trainer):
             for step, count in enumerate(schedule.counts[:, 0].tolist()):
                 optimizer.step(partial(gradient_at, step, count))  # type: ignore[arg-type]
         if local.train.keep_optimizer:
-            chunk.optimizer_state = optimizer.state_dict()["state"]
+            chunk.optimizer_state = on_host(optimizer.state_dict()["state"])
         for name, tensor in stack.items():
             tensor[0] = live[name].detach()
         return torch.stack([*losses.values()]).float().mean()[None]

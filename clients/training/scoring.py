@@ -11,6 +11,8 @@ from fedlab.core import Pool, Rows, Tensors
 from fedlab.core.model import Network
 from fedlab.core.scoring import Scores
 
+from .device import on_host
+
 BLOCK_ROWS = 1024
 
 RowScores = Callable[[Any, Rows, np.ndarray], Mapping[str, Tensor]]
@@ -46,8 +48,10 @@ def row_sums(
             if skip_nan:
                 add(found.counts, name, place, ~values.isnan())
         if statistics:
-            on_host = outputs.cpu() if isinstance(outputs, Tensor) else outputs
-            block = Tensors(statistics(on_host, rows.on(torch.device("cpu"))))
+            moved = on_host(outputs)
+            if moved is not outputs:  # outputs that cannot move keep their rows beside them
+                rows = rows.on(torch.device("cpu"))
+            block = Tensors(statistics(moved, rows)).to("cpu")
             block = block.map(lambda t: t.double() if t.is_floating_point() else t.long())
             tables = tables + block if tables else block
     return found, tables

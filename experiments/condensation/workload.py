@@ -33,6 +33,7 @@ from fedlab.core import (
     Tree,
     Update,
     agree_on_schema,
+    choose_device,
     default_table,
     seeded_torch,
     step,
@@ -212,9 +213,4 @@ class Condensation(Experiment):
         return model.build(schema.shape, len(schema.outputs))
 
     def torch_device(self, required: bool) -> torch.device:
-        if self.device != "cpu" and torch.cuda.is_available():
-            torch.use_deterministic_algorithms(True, warn_only=True)
-            return torch.device("cuda", torch.cuda.current_device())
-        if self.device == "cuda" and required:
-            raise InputError('device is "cuda", but this worker finds no GPU. Set device=auto.')
-        return torch.device("cpu")
+        return choose_device(self.device if required or self.device == "cpu" else "auto")

@@ -1,7 +1,8 @@
-"""Settings of the whole process that a run's speed depends on."""
+"""Settings of the whole process that a run's speed and repeatability depend on."""
 
 import ctypes
 import gc
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,10 @@ from functools import cache
 
 import torch
 
+from .errors import InputError
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 def tune_process(threads: int) -> None:
@@ -24,11 +28,54 @@ def tuned_process(threads: int) -> Iterator[None]:
     tune_process(threads)
     gc.freeze()  # or each full collection walks the half million objects that imports made
     try:
-        yield
+        with _restoring_determinism():
+            yield
     finally:
         torch.set_num_threads(before)
         if not frozen:
             gc.unfreeze()
+
+
+def choose_device(wanted: str) -> torch.device:
+    """The device for an experiment's `device`. A GPU is made deterministic until the run ends."""
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise InputError(f'device is "cuda", but {_why_no_gpu()}. Or set device=auto.')
+    # Runs must repeat on a GPU too, where some kernels add in the order that threads finish.
+    os.environ.setdefault(_WORKSPACE, ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return "this build of PyTorch has no CUDA. Install one that has"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return (
+            "this worker was given no GPU. Set gpus_per_worker, or under `flwr run` add "
+            "--federation-config client-resources-num-gpus=0.5"
+        )
+    return "this worker finds no GPU. Check the driver with nvidia-smi"
+
+
+@contextmanager
+def _restoring_determinism() -> Iterator[None]:
+    before, workspace = _determinism(), os.environ.get(_WORKSPACE)
+    try:
+        yield
+    finally:
+        if _determinism() != before:  # setting it imports PyTorch's compiler, which takes a second
+            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        if workspace is None:
+            os.environ.pop(_WORKSPACE, None)
+
+
+def _determinism() -> tuple[bool, bool]:
+    return (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
 
 
 @cache

@@ -3,6 +3,7 @@
 from fedlab.base.codec import Tree
 from fedlab.base.errors import InputError, RunError, suggest
 from fedlab.base.noise import Secret
+from fedlab.base.process import choose_device
 from fedlab.base.randomness import generator, seeded_torch, uniform
 from fedlab.base.tensors import Groups, Tensors
 from fedlab.base.text import read_bytes, read_text
@@ -114,6 +115,7 @@ __all__ = [
     "Update",
     "Uploads",
     "agree_on_schema",
+    "choose_device",
     "default_table",
     "dense",
     "find",

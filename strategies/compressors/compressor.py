@@ -51,9 +51,9 @@ class Compressor(Compression):
         return super().needs() | {Property.DELTA: f"{self.name} works on the model's change"}
 
     def send(self, uploads: Uploads) -> None:
-        values = Tensors(uploads.values)
+        values = uploads.values.to("cpu")  # all of it, since later steps take it as one vector
         for name in _compressed(uploads.scene):
-            x = values.pop(name).reshape(len(uploads.clients), -1).to("cpu", torch.float32)
+            x = values.pop(name).reshape(len(uploads.clients), -1).float()
             wire = self._wire(x, Dice(uploads, name))
             values |= {f"{name}:{part}": tensor for part, tensor in wire.items()}
         uploads.values = values
