@@ -35,7 +35,7 @@ class DiskStore:
                 (client, version),
             )
             return unpack(unseal(b"".join(part for (part,) in parts)))
-        except (ValueError, TypeError, sqlite3.DatabaseError) as error:
+        except (ValueError, TypeError, OSError, sqlite3.DatabaseError) as error:
             raise LostState(f"the state of client {client} is missing or damaged") from error
 
     def put(self, client: int, version: int, state: Tree, keep: Collection[int]) -> None:

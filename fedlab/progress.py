@@ -10,6 +10,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from fedlab.base.terminal import printable as printable
+from fedlab.base.terminal import say as say
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.protocol.updates import Metrics
 from fedlab.protocol.workload import Experiment
@@ -63,6 +65,10 @@ class Lines(Observer):
         self.say(
             f"{summary['status'].capitalize()} after {summary['rounds']} rounds, {seconds:.1f} s."
         )
+        if summary.get("diverged"):  # its error says what to try
+            return
+        if "unscored" in summary:
+            self.say(f"Warning: {summary['unscored']}")
         if summary["status"] != "finished":
             command = "deploy resume" if summary["engine"] == "sites" else "resume"
             self.say(f"Continue with: fedlab {command} {shlex.quote(str(folder))}")
@@ -100,7 +106,9 @@ class Bar(Lines):
 
     def on_round(self, line: Metrics) -> None:
         self._latest |= line
-        self._progress.update(self._task, completed=line["round"], description=self._current())
+        self._progress.update(
+            self._task, completed=line["round"], description=printable(self._current())
+        )
 
     def on_end(self, folder: Path) -> None:
         self.close()
@@ -112,14 +120,3 @@ class Bar(Lines):
     def close(self) -> None:
         if self._progress.live.is_started:
             self._progress.stop()
-
-
-def say(text: str) -> None:
-    print(printable(text), flush=True)
-
-
-def printable(text: str) -> str:
-    """Names from a user's file must not reach the terminal as control codes."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
-    return shown.encode(encoding, "backslashreplace").decode(encoding)

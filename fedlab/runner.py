@@ -11,10 +11,10 @@ from fedlab.base.errors import InputError
 from fedlab.clients.app import engine_app
 from fedlab.clients.store import BufferedStore, DiskStore
 from fedlab.plugins import registry
-from fedlab.plugins.compatibility import Property
 from fedlab.progress import progress
-from fedlab.protocol.config import Override, Source, flatten, load_experiment, to_raw
+from fedlab.protocol.config import Override, Source, load_experiment
 from fedlab.protocol.engine import Engine, Nodes
+from fedlab.protocol.origin import resumed_experiment, stored_origin
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.protocol.updates import Metrics
 from fedlab.protocol.workload import Experiment
@@ -93,18 +93,12 @@ def resumed_job(
     path: str | PathLike[str], overrides: tuple[Override, ...], quiet: bool
 ) -> Iterator[Job]:
     folder = RunFolder.open(path)
+    folder.require_writable()
     with folder.locked(), progress(quiet) as display:
-        stored, experiment = (load_experiment(folder.config, given) for given in ((), overrides))
-        if reason := stored.ruled_out(Property.RESUME):
-            raise InputError(f"this run cannot be resumed: {reason}.")
-        old, new = flatten(to_raw(stored)), flatten(to_raw(experiment))
-        for key in old | new:
-            if old.get(key) != new.get(key) and key not in stored.adjustable:
-                raise InputError(
-                    f"resume cannot change {key}, only {', '.join(stored.adjustable)}. "
-                    f"Start a new run from {folder.config} instead."
-                )
-        yield Job(experiment, folder, resuming=True, observers=_observers(experiment, display))
+        origin = stored_origin(folder)
+        experiment = resumed_experiment(folder, overrides, origin)
+        observers = _observers(experiment, display)
+        yield Job(experiment, folder, resuming=True, observers=observers, origin=origin)
 
 
 def check_engine(engine: str, workers: int | None) -> None:

@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from fedlab.base.codec import size_in_bytes
-from fedlab.core import Call, Reply, RunError, Tree, Update
+from fedlab.core import Call, Diverged, Reply, RunError, Tree, Update
 from fedlab.protocol import wire
 from fedlab.protocol.checkpoint import Checkpoint
-from fedlab.protocol.updates import shapes_of
+from fedlab.protocol.updates import shapes_of, tells_divergence
 from fedlab.protocol.wire import Exchange, NodeAnswer, NodeCall
 
 from .job import Job
 from .nodes import Failure, NodeNetwork
 
 _NAMED_PER_REASON = 20
+_MALFORMED = ValueError, LookupError, TypeError, AttributeError, OverflowError, RuntimeError
 
 
 class RoundFederation:
@@ -117,7 +118,7 @@ class RoundFederation:
                 for client, metrics in own["by_client"].items()
                 if client in own["accepted"]
             }
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except _MALFORMED as error:
             reply.dropped |= dict.fromkeys(part["clients"], str(error))
             return
         reply.by_client |= by_client
@@ -139,6 +140,11 @@ class RoundFederation:
         for client, reason in sorted(reply.dropped.items()):
             by_reason[reason].append(client)
         reports = [f"{self._name(clients)}: {reason}" for reason, clients in by_reason.items()]
+        if quorum and by_reason and not reply.accepted and all(map(tells_divergence, by_reason)):
+            raise Diverged(
+                f"{when} has 0 valid updates and needs {quorum}. Dropped {reports[0]}. Training "
+                "diverged: start a new run with a lower rate, such as a tenth of train.lr."
+            )
         if len(reply.accepted) < quorum:
             raise RunError(
                 f"{when} has {len(reply.accepted)} valid updates and needs {quorum}. "
@@ -172,7 +178,9 @@ def _checked(call: Call, answer: NodeAnswer, asked: set[int], so_far: Reply) -> 
     accepted = set(answer["accepted"])
     if len(accepted) < len(answer["accepted"]) or not set(answer["changed"]) <= accepted <= asked:
         raise ValueError("its node answered for other clients")
-    if not isinstance(answer["bytes"], int) or not isinstance(answer["dropped"], dict):
+    counts = answer["bytes"], *answer["accepted"], *answer["changed"]
+    containers = type(answer["accepted"]), type(answer["dropped"])
+    if {*map(type, counts)} != {int} or containers != (list, dict) or not 0 <= counts[0] < 2**63:
         raise ValueError("its node's reply is malformed")
     if call.gather:
         updates = {client: Update(**answer["each"][client]) for client in answer["accepted"]}
@@ -181,6 +189,9 @@ def _checked(call: Call, answer: NodeAnswer, asked: set[int], so_far: Reply) -> 
         updates, suspects = {}, [Update(answer["total"], answer["weight"], answer["metrics"])]
         shapes = shapes_of(so_far.total or answer["total"]) if call.shapes is None else call.shapes
     for update in suspects:
+        numbers = update.weight, *update.metrics.values()
+        if not {*map(type, numbers)} <= {int, float, bool} or {*map(type, update.metrics)} - {str}:
+            raise ValueError("its node's reply is malformed")
         if fault := update.fault(shapes if update.weight else None):
             raise ValueError(f"its node sent a bad answer: {fault}")
     return updates

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedlab.core import Experiment, Metrics
+from fedlab.protocol.checkpoint import Origin
 from fedlab.protocol.run_folder import RunFolder
 
 
@@ -36,4 +37,6 @@ class Job:
     """Runs before each checkpoint, for an engine whose client state is in memory."""
     sites: Sequence[str] = ()
     """On real machines: the names of the sites, in order of client."""
+    origin: Origin | None = None
+    """For a resumed run: what its rounds so far were played with, if that is known."""
     started: float = field(default_factory=time.perf_counter)

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from flwr.serverapp import Grid
 
-from fedlab.core import Experiment, InputError, Metrics, Referee, RunError
+from fedlab.core import Diverged, Experiment, InputError, Metrics, Referee, RunError
 from fedlab.protocol import checkpoint
 from fedlab.protocol.checkpoint import Checkpoint
 from fedlab.protocol.config import to_toml
+from fedlab.protocol.origin import check_data, origin_of
 from fedlab.protocol.run_folder import is_disk_full, write_atomically
+from fedlab.protocol.updates import tells_divergence
 
 from .federation import RoundFederation
 from .interrupts import deferred_interrupt
@@ -32,18 +34,25 @@ class Loop:
         self._notes: dict[str, None] = {}
         self._half = job.experiment.open_server()
         _check_quorum(job.experiment)
+        for text in job.experiment.check_rounds(job.experiment.round_limit()):
+            self._note(text)
         if job.resuming and job.folder.sites.exists() != bool(job.sites):
             where, how = ("a simulation", "") if job.sites else ("on real machines", " deploy")
             raise InputError(f"this run was {where}. Continue it with `fedlab{how} resume`.")
         self._nodes = (SiteNetwork if job.sites else NodeNetwork)(job, grid, run_id, self._note)
         agreed = self._half.agree(self._nodes.describe())
         simulated = self._nodes.simulated
+        origin = origin_of(job.experiment, job.folder, simulated)
+        if job.origin:
+            check_data(job.origin, origin, job.experiment, self._note)
         self._referee = job.experiment.open_referee() if simulated else Referee(job.experiment)
         found = restore(job.folder, self._nodes, agreed, self._note) if job.resuming else None
         self._half.prepare(found.agreed if found else agreed)
         if found is None:
             self._nodes.prepare(agreed, {})
         self._now = found or Checkpoint(agreed, self._half.start())
+        self._now.origin = origin
+        self._outcome: dict[str, object] = {}
         self._notes = dict.fromkeys(self._now.notes) | self._notes
         self._on_disk = [dict(self._now.versions)]
         self._saved_round = self._now.round
@@ -68,6 +77,8 @@ class Loop:
             status = "finished"
         except Exception as error:
             status, reason = "failed", str(error)
+            if isinstance(error, Diverged):
+                self._outcome["diverged"] = True
             with suppress(Exception):  # the first error is the one to report
                 self._save()
                 self._folder.write_model(self._half.model(self._now.state))
@@ -77,6 +88,8 @@ class Loop:
                     f"back to the last good checkpoint, after round {self._saved_round}."
                 )
                 raise RunError(reason) from error
+            if isinstance(error, OSError) and str(self._folder.path) in reason:
+                raise RunError(f"cannot use a file of the run: {reason}") from error
             raise
         finally:
             with suppress(*([] if status == "finished" else [OSError])):
@@ -124,10 +137,23 @@ class Loop:
         final = self._half.finish(self._now.state, federation, self._folder.path)
         final |= self._referee.finish(self._now.state, self._folder.path)
         self._write_line(federation, final)
+        if (reply := federation.evaluated()).dropped and not reply.accepted:
+            self._mark_unscored(self._now.line | final, next(iter(reply.dropped.values())))
         for text in self._half.review(self._folder.read_metrics()):
             self._note(text)
         self._now.rounds_s = time.perf_counter() - self._clock_zero
         self._folder.write_model(self._half.model(self._now.state))
+
+    def _mark_unscored(self, last: Metrics, reason: str) -> None:
+        """Scores of an earlier round must not pass for those of the final model."""
+        if any(name.startswith("test_") for name in last):  # of an earlier model that it kept
+            return
+        self._latest = {k: v for k, v in self._latest.items() if k in last or "test_" not in k}
+        reason = (reason.strip().splitlines() or [""])[-1]
+        advice = " Training may have diverged: try a lower rate." * tells_divergence(reason)
+        text = f"The run has no test metric: every client's last evaluation failed ({reason})."
+        self._outcome["unscored"] = text + advice
+        self._notes[text + advice] = None
 
     def _federation(self, evaluate: bool) -> RoundFederation:
         call = self._half.evaluation(self._now.state) if evaluate and self._now.round else None
@@ -165,6 +191,7 @@ class Loop:
             {
                 "status": status,
                 **({"error": error} if error else {}),
+                **self._outcome,
                 "rounds": now.round,
                 "metrics": {k: v for k, v in self._latest.items() if k not in counted},
                 "caveats": self._experiment.caveats(self._nodes.simulated),

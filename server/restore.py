@@ -9,6 +9,7 @@ from fedlab.core import InputError, RunError, Tree
 from fedlab.protocol import checkpoint
 from fedlab.protocol.checkpoint import Checkpoint
 from fedlab.protocol.engine import LostState
+from fedlab.protocol.origin import CHANGED_DATA
 from fedlab.protocol.run_folder import RunFolder
 
 from .nodes import NodeNetwork
@@ -28,7 +29,7 @@ def restore(
             if lines < found.round - 1:
                 raise LostState("metrics.jsonl lacks some of its rounds")
             if not _alike(found.agreed, agreed):
-                raise InputError("the data is not what this run started with. Start a new run.")
+                raise InputError(f"{CHANGED_DATA}. Restore it, or start a new run.")
             nodes.prepare(found.agreed, found.versions)
         except LostState as error:
             problem = str(error)

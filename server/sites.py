@@ -215,7 +215,7 @@ class SiteNetwork(NodeNetwork):
         try:
             stored = json.loads(self._job.folder.sites.read_bytes())
             return {"id": stored["id"], "sites": list(stored["sites"])}
-        except (ValueError, LookupError, TypeError):
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
             raise InputError(f"{self._job.folder.sites} is damaged. Restore it.") from None
 
     def _stored_descriptions(self) -> dict[int, Tree]:

@@ -61,7 +61,8 @@ def plan(
     """`work` is the share of its steps that each client takes. Each descent has its own draws."""
     keys = (round, descent) if descent else (round,)
     streams = randomness.streams(seed, "batches", clients, *keys)[:, None, None]
-    width = batch_width(train, int(pool.sizes.max()))
+    train.check_rows(largest := int(pool.sizes.max()))
+    width = batch_width(train, largest)
     if train.steps:
         positions, counts = _drawn(streams, pool.sizes, train.steps, width)
     else:

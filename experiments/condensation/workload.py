@@ -18,6 +18,7 @@ from fedlab.core import (
     Client,
     ClientHalf,
     DataSource,
+    Diverged,
     Experiment,
     Federation,
     InputError,
@@ -79,7 +80,7 @@ class Server(ServerHalf["Condensation"]):
                 experiment.learner.fit(network, images.to(self._device), labels.to(self._device))
             networks.append(Tensors(network.cpu().state_dict()))
         if not all(t.isfinite().all() for network in networks for t in network.values()):
-            raise RunError(f"Round {federation.round}: a network diverged. Lower learner.lr.")
+            raise Diverged(f"Round {federation.round}: a network diverged. Lower learner.lr.")
         metrics: Metrics = {"images": len(images)}
         if gaps := [u.metrics["distance"] for u in uploads if "distance" in u.metrics]:
             metrics["matching_distance"] = statistics.fmean(gaps)

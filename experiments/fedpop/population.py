@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fedlab.core import (
     Call,
+    Diverged,
     Federation,
     InputError,
     Metrics,
     Reply,
-    RunError,
     ServerHalf,
     Tree,
     generator,
@@ -65,7 +65,7 @@ class Population(ServerHalf[FedPop]):
         members = {n: self._trained(n, one, federation) for n, one in state["members"].items()}
         latest = {number: member["latest"] for number, member in members.items()}
         if all(map(math.isinf, latest.values())):
-            raise RunError(
+            raise Diverged(
                 f"Round {round}: every member has diverged, or no client answered. "
                 "Lower space.lr or space.server_lr."
             )

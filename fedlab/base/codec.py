@@ -5,6 +5,7 @@ content of each tensor. (safetensors takes ten times as long for each small tens
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,8 @@ Tree = Any
 
 _PLAIN = (str, int, float, bool, type(None))
 _ARRAYS = (Tensor, np.ndarray)
+_KINDS = ("tensor", "array", "bytes", "bfloat16")
+_DTYPE = re.compile(r"[<>|][biufc]\d\d?")
 
 
 def pack(tree: Tree) -> bytes:
@@ -68,6 +71,8 @@ def unpack(content: bytes) -> Tree:
             return dict(value) if kind == "dict" else Tensors(value)
         if (key := str(node)) not in made:
             dtype, shape, offset = value
+            if kind not in _KINDS or not _DTYPE.fullmatch(dtype) or min([offset, *shape]) < 0:
+                raise ValueError("a tensor is described wrongly")
             array = np.ndarray(shape, _numeric(np.dtype(dtype)), content, end + offset)
             if (room := room - array.nbytes) < 0:
                 raise ValueError("the tensors overlap")

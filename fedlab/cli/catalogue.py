@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 
 from fedlab.base.errors import InputError, suggest
+from fedlab.base.terminal import printable
 from fedlab.plugins import registry
 from fedlab.plugins.settings import ADAPTERS, Plugin, Settings, adapted
 from fedlab.protocol.config import builtin_experiments, table_class
@@ -49,8 +50,8 @@ def _summary(kind: str, name: str) -> str:
 
 
 def _details(console: Console, title: str, plugin: Any) -> None:
-    console.print(title, style="bold")
-    described = inspect.getdoc(plugin) or ""
+    console.print(printable(title), style="bold")
+    described = printable(inspect.getdoc(plugin) or "")
     has_settings = isinstance(plugin, type) and issubclass(plugin, Settings)
     console.print(Padding(described if has_settings else described.split("\n\n")[0], (0, 0, 1, 2)))
     if has_settings and (rows := list(_settings(plugin))):
@@ -73,9 +74,9 @@ def _settings(owner: type[Settings], prefix: str = "") -> Iterator[tuple[str, st
 
 def _section(console: Console, title: str | None, rows: list[tuple[str, str]]) -> None:
     if title:
-        console.print(title, style="bold")
+        console.print(printable(title), style="bold")
     table = Table.grid(padding=(0, 2))
     table.add_column(style="cyan", min_width=16, overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     console.print(Padding(table, (0, 0, 1, 2), expand=False))

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fedlab.base.terminal import say
+
 from .options import Experiment, Out, Overrides
 from .status import exit_status
 
@@ -39,11 +41,11 @@ def init(
         from fedlab.deploy import kits, membership
 
         kit = membership.found(folder, kits.Address.parse(address), site, control_port)
-        print(f"The server's kit: {kit.path}")
+        say(f"The server's kit: {kit.path}")
         for name in kit.sites():
-            print(f"The kit of {name}: {membership.site_folder(kit, name)}")
-        print("Move each kit to its machine over a channel that you trust. There, run")
-        print("`fedlab deploy server KIT` or `fedlab deploy node KIT --data PATH`.")
+            say(f"The kit of {name}: {membership.site_folder(kit, name)}")
+        say("Move each kit to its machine over a channel that you trust. There, run")
+        say("`fedlab deploy server KIT` or `fedlab deploy node KIT --data PATH`.")
 
 
 @deploy.command()
@@ -53,7 +55,7 @@ def keys(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folde
         from fedlab.deploy import membership
 
         public = membership.make_keys(folder)
-        print(f"Give {public} to the operator. Copy the kit that comes back into {folder}.")
+        say(f"Give {public} to the operator. Copy the kit that comes back into {folder}.")
 
 
 @deploy.command()
@@ -64,7 +66,7 @@ def add(sites: Annotated[list[str], typer.Argument(help=_SITE)], kit: Kit = None
 
         server = kits.ServerKit.find(kit)
         for folder in membership.add(server, sites):
-            print(f"The kit of {folder.name}: {folder}")
+            say(f"The kit of {folder.name}: {folder}")
         _announce(server.path)
 
 
@@ -76,7 +78,7 @@ def revoke(site: Annotated[str, typer.Argument(help="Its name.")], kit: Kit = No
 
         server = kits.ServerKit.find(kit)
         membership.revoke(server, site)
-        print(f"Revoked {site}.")
+        say(f"Revoked {site}.")
         _announce(server.path)
 
 
@@ -84,8 +86,8 @@ def _announce(path: Path) -> None:
     from fedlab.deploy import kits, link
 
     if not link.register_sites(kits.ServerKit(path)):
-        print("The server is not running. It applies this when it starts.")
-    print(f"Before the next run, every other site puts {path / 'peers.json'} into its kit.")
+        say("The server is not running. It applies this when it starts.")
+    say(f"Before the next run, every other site puts {path / 'peers.json'} into its kit.")
 
 
 @deploy.command()
@@ -126,7 +128,7 @@ def check(
         from fedlab.deploy import checks, kits
 
         for name, passed, found in checks.check_site(kits.SiteKit(kit), data, experiment):
-            print(f"{'ok' if passed else 'FAILED':<6}  {name:<11}  {found}", flush=True)
+            say(f"{'ok' if passed else 'FAILED':<6}  {name:<11}  {found}")
             failed |= not passed
     raise typer.Exit(int(failed))
 
@@ -164,7 +166,7 @@ def status(kit: Kit = None) -> None:
     with exit_status():
         from fedlab.deploy import kits, overview
 
-        print("\n".join(overview.overview(kits.ServerKit.find(kit))))
+        say("\n".join(overview.overview(kits.ServerKit.find(kit))))
 
 
 @deploy.command("hash")
@@ -178,4 +180,4 @@ def hash_code(
     with exit_status():
         from fedlab.deploy import submission
 
-        print(submission.code_hash(experiment, tuple(overrides or ())))
+        say(submission.code_hash(experiment, tuple(overrides or ())))

@@ -1,9 +1,12 @@
 """`fedlab match`: graph matching without an experiment file."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from fedlab.base.terminal import say
 
 from .options import Out
 from .status import exit_status
@@ -32,7 +35,7 @@ def match(
     with exit_status():
         from fedlab import InputError, runner
 
-        overrides = [word for word in arguments if "=" in word and not Path(word).exists()]
+        overrides = [word for word in arguments if "=" in word and not os.path.exists(word)]  # noqa: PTH110
         graphs = [word for word in arguments if word not in overrides]
         if len(graphs) < 2:
             raise InputError("name at least two graphs, as in: fedlab match a.csv b.csv")
@@ -40,4 +43,4 @@ def match(
         settings = matching | {"mode": mode, "top_k": top_k}
         experiment = {"workload": "graph-matching", "matching": settings}
         results = runner.run(experiment, *overrides, out=out)
-        print(f"Matches: {results.folder / 'matches.csv'}")
+        say(f"Matches: {results.folder / 'matches.csv'}")

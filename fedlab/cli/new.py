@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from fedlab.base.terminal import say
+
 from .status import exit_status
 
 commands = typer.Typer()
@@ -18,5 +20,5 @@ def new(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The new fol
         from .project import write_project
 
         names = write_project(folder)
-        print(f"Wrote {', '.join(names)}. Next:\n")
-        print(f"  cd {shlex.quote(str(folder))}\n  pytest\n  fedlab run experiment.toml")
+        say(f"Wrote {', '.join(names)}. Next:\n")
+        say(f"  cd {shlex.quote(str(folder))}\n  pytest\n  fedlab run experiment.toml")

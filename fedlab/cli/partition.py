@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fedlab.base.terminal import say
+
 from .options import Experiment, Overrides
 from .status import exit_status
 
@@ -31,4 +33,4 @@ def partition(
         print_table(counts)
         out.parent.mkdir(parents=True, exist_ok=True)
         draw(counts).savefig(out, dpi=150)
-        print(f"Picture: {out}")
+        say(f"Picture: {out}")

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from fedlab.base.errors import InputError
+from fedlab.base.paths import resolved
 
 from .templates import FILES
 
@@ -12,7 +13,7 @@ _MAX_NAME = 32
 
 def write_project(folder: Path) -> list[str]:
     """Returns the names of the files. None that exists is overwritten."""
-    name = folder.resolve().name
+    name = resolved(folder).name
     # Flower refuses to build any other folder.
     if not re.fullmatch(r"[A-Za-z]([A-Za-z0-9-]*[A-Za-z0-9])?", name) or len(name) > _MAX_NAME:
         tidy = re.sub(r"[^A-Za-z0-9]+", "-", name).lstrip("-0123456789")[:_MAX_NAME].rstrip("-")

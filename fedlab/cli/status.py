@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import typer
 
+from fedlab.base.terminal import printable
+
 
 @contextmanager
 def exit_status() -> Iterator[None]:
@@ -19,5 +21,5 @@ def exit_status() -> Iterator[None]:
 
         if not isinstance(error, InputError | RunError | OSError):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None

@@ -1,7 +1,7 @@
 """The interfaces that plug-ins are written against. Built-ins use the same ones."""
 
 from fedlab.base.codec import Tree
-from fedlab.base.errors import InputError, RunError, suggest
+from fedlab.base.errors import Diverged, InputError, RunError, suggest
 from fedlab.base.noise import Secret
 from fedlab.base.process import choose_device
 from fedlab.base.randomness import generator, seeded_torch, uniform
@@ -61,6 +61,7 @@ __all__ = [
     "Column",
     "Compression",
     "DataSource",
+    "Diverged",
     "Environment",
     "ExamplePrivacy",
     "ExampleSource",

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -47,10 +48,11 @@ class Plot:
 def write_plots(folder: Path, plots: Sequence[Plot]) -> None:
     """Leave figures in a run folder, for its report. They replace those of the same title."""
     path, titles = folder / PLOTS_FILE, {plot.title for plot in plots}
-    earlier = json.loads(path.read_bytes()) if path.exists() else []
+    kept = []
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+        kept = [plot for plot in json.loads(path.read_bytes()) if plot["title"] not in titles]
     text = json.dumps([*map(asdict, plots)], default=lambda array: array.tolist())
     strict = json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN
-    kept = [plot for plot in earlier if plot["title"] not in titles]
     write_atomically(path, json.dumps(kept + strict).encode())
 
 

@@ -14,6 +14,7 @@ from fedlab.data.rows import Rows, dense, on_device
 from fedlab.data.schema import Schema
 from fedlab.plugins.settings import Plugin
 
+from .model_size import build_within_limits
 from .strategy import Strategy
 
 
@@ -69,8 +70,11 @@ class Network:
     """
 
     def __init__(self, model: Model, schema: Schema, strategy: Strategy, seed: int) -> None:
-        with seeded_torch(seed, "model"):
-            self.module = model.build(schema.shape, len(schema.outputs))
+        def build() -> nn.Module:
+            with seeded_torch(seed, "model"):
+                return model.build(schema.shape, len(schema.outputs))
+
+        self.module = build_within_limits(build)
         self.device = torch.device("cpu")
         stored = self.module.state_dict(keep_vars=True)
         self._first_name: dict[int, str] = {}

@@ -1,6 +1,7 @@
 """The [train] table."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,11 @@ from fedlab.plugins.compatibility import Property
 from fedlab.plugins.settings import Settings, plugin_name
 from fedlab.protocol.workload import Request
 
+MAX_STEPS = 1 << 20
+MAX_ROW_VISITS = 1 << 28
+"""By one client in one round, whose batches are all drawn before its first step."""
+MAX_TRIED_ROUNDS = 100_000
+
 
 class Train(Settings):
     """How a client trains in one round."""
@@ -26,9 +32,9 @@ class Train(Settings):
     """The local learning rate."""
     batch_size: int = Field(32, ge=0)
     """Rows per step; 0 takes all of a client's rows."""
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(1, ge=1, le=MAX_STEPS)
     """Shuffled passes over the client's rows."""
-    steps: int | None = Field(None, ge=1)
+    steps: int | None = Field(None, ge=1, le=MAX_STEPS)
     """In place of epochs: this many steps, on batches drawn with replacement."""
     optimizer: str = "sgd"
     """Any class of torch.optim, or a plug-in."""
@@ -100,6 +106,40 @@ class Train(Settings):
             if closure and closure.default is closure.empty:
                 found[Property.ROW_GRADIENTS] = "the optimizer reads the loss, as LBFGS does"
         return found
+
+    def check_rounds(self, rounds: int) -> list[str]:
+        if not self.schedule:
+            return []
+        factors: list[float] = []
+        try:
+            for factor in islice(self.rate_factors(), min(rounds, MAX_TRIED_ROUNDS)):
+                if not 0 <= factor < math.inf:
+                    raise ValueError(f"the rate becomes {factor * self.lr}")
+                factors.append(factor)
+        except Exception as error:  # a user's class may raise anything
+            raise InputError(
+                f"train.schedule: {self.schedule} lasts for {len(factors)} of the {rounds} rounds "
+                f"({error}). Lengthen it in train.schedule_options of a new run, or lower rounds."
+            ) from error
+        useful = max((round for round, factor in enumerate(factors, 1) if factor), default=0)
+        if useful + 1 >= len(factors):
+            return []
+        return [
+            f"train.schedule: {self.schedule} keeps the rate at 0 after round {useful}, "
+            "so clients learn nothing more. Lengthen it in train.schedule_options."
+        ]
+
+    def check_rows(self, rows: int) -> None:
+        """Refuse more work in a round than a client with this many rows could plan."""
+        batch = min(self.batch_size or rows, rows)
+        key, visits = (
+            ("steps", self.steps * batch) if self.steps else ("epochs", self.epochs * rows)
+        )
+        if visits > max(MAX_ROW_VISITS, rows):
+            raise InputError(
+                f"train.{key}: a client would visit {visits:,} rows in a round, and the limit is "
+                f"{MAX_ROW_VISITS:,}. Lower it, and raise rounds."
+            )
 
     def build_optimizer(self, parameters: Any) -> Optimizer:
         chosen = registry.find("optimizer", self.optimizer)

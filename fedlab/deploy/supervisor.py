@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from fedlab.base.terminal import say as say
+
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 15.0
 _HEALTHY_S = 30.0
 _GRACE_S = 8.0
@@ -93,10 +95,6 @@ def supervise(services: Sequence[Service]) -> None:
     finally:
         for service in reversed(services):
             service.stop()
-
-
-def say(text: str) -> None:
-    print(text, flush=True)
 
 
 def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:

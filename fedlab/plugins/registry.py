@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from fedlab.base.errors import InputError, suggest
+from fedlab.base.paths import resolved
 
 from . import user_code
 from .moved import MOVED
@@ -103,10 +104,11 @@ def locate(name: str, folder: Path) -> str:
     """A name that finds the same object from anywhere. A module in `folder` becomes its file."""
     home, colon, attributes = name.rpartition(":")
     if home.endswith(".py"):
-        return f"{(folder / Path(home).expanduser()).resolve()}:{attributes}"
+        return f"{resolved(home, folder)}:{attributes}"
     parts = home.split(".")
     if colon and parts[0] != "fedlab" and all(part.isidentifier() for part in parts):
         module = folder.joinpath(*parts)
+        resolved(module.with_suffix(".py"))  # which refuses a name that no file can have
         for file in (module / "__init__.py", module.with_suffix(".py")):
             if file.is_file():
                 return f"{file.resolve()}:{attributes}"

@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from fedlab.base.errors import InputError
+from fedlab.base.paths import resolved
 
 from . import registry
 
@@ -34,7 +35,7 @@ def absolute(path: Any) -> Any:
     if not isinstance(path, str | os.PathLike):
         return path
     folder = path.folder if isinstance(path, Written) else Path.cwd()
-    return str((folder / Path(path).expanduser()).resolve())
+    return str(resolved(path, folder))
 
 
 FilePath = Annotated[str, BeforeValidator(absolute)]
@@ -60,6 +61,10 @@ class Settings(BaseModel):
     def rules_out(self) -> dict[str, str]:
         """Each `Property` that this part takes away, with a clause that says how."""
         return {}
+
+    def check_rounds(self, rounds: int) -> list[str]:
+        """Before a run of this many rounds: raise InputError if it cannot last, or return notes."""
+        return []
 
 
 class Plugin(Settings):

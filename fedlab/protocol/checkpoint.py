@@ -1,9 +1,10 @@
 """The server's checkpoints: one checksummed file each, of which the last two are kept."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -13,6 +14,13 @@ from .run_folder import write_atomically
 from .updates import Metrics
 
 KEPT = 2
+
+
+class Origin(TypedDict):
+    settings: str
+    """What config.toml held."""
+    digests: dict[str, Sequence[Any]]
+    """A `Digest` for each setting that names data."""
 
 
 @dataclass
@@ -35,13 +43,15 @@ class Checkpoint:
     notes: list[str] = field(default_factory=list)
     partial: bool = False
     """Whether the end of the run cut this round short."""
+    origin: Origin | None = None
+    """Release 1 stored none."""
 
 
 def save(checkpoint: Checkpoint, folder: Path) -> None:
     versions = np.array(list(checkpoint.versions.items()), np.int64).reshape(-1, 2)
     content = seal(pack(vars(checkpoint) | {"versions": versions}))
     folder.mkdir(exist_ok=True)
-    newest = folder / f"round-{checkpoint.round:09d}.ckpt"
+    newest = folder / _name(checkpoint.round)
     write_atomically(newest, content)
     older = [path for path in files(folder) if path.name < newest.name]
     for path in set(files(folder)) - {newest, *older[: KEPT - 1]}:
@@ -58,10 +68,15 @@ def load_all(folder: Path) -> Iterator[tuple[Path, Checkpoint | None]]:
     for path in files(folder):
         try:
             tree = unpack(unseal(path.read_bytes()))
-        except (ValueError, OSError):
-            yield path, None
-        else:
-            yield path, Checkpoint(**tree | {"versions": dict(tree["versions"].tolist())})
+            found = Checkpoint(**tree | {"versions": dict(tree["versions"].tolist())})
+            is_whole = path.name == _name(found.round) and {"line", "counts"} <= tree.keys()
+        except (ValueError, OSError, TypeError, LookupError, AttributeError):
+            is_whole = False
+        yield path, found if is_whole else None
+
+
+def _name(round: int) -> str:
+    return f"round-{round:09d}.ckpt"
 
 
 def seal(content: bytes) -> bytes:

@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.resources import files
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any, get_args
@@ -14,11 +15,13 @@ import tomli_w
 from pydantic import ValidationError
 
 from fedlab.base.errors import InputError, suggest
+from fedlab.base.paths import resolved
 from fedlab.base.text import read_text
 from fedlab.plugins import registry, user_code
 from fedlab.plugins.compatibility import check_compatible
 from fedlab.plugins.settings import Plugin, Settings, Written, is_object
 
+from .limits import MAX_ROUNDS, check_dotted_keys, check_values, too_deep
 from .workload import Experiment
 
 Raw = dict[str, Any]
@@ -34,7 +37,7 @@ def builtin_experiments() -> dict[str, Path]:
 
 
 def load_experiment(source: Source, overrides: Iterable[Override] = ()) -> Experiment:
-    raw = _nest(source) if isinstance(source, Mapping) else read_raw(source)
+    raw = parse_override(source) if isinstance(source, Mapping) else read_raw(source)
     changes: Raw = {}
     for override in overrides:
         changes = merge(changes, parse_override(override))
@@ -51,6 +54,8 @@ def validate(raw: Raw) -> Experiment:
         experiment = Experiment.model_validate(raw)
     except ValidationError as error:
         raise InputError(_explain(error, chosen, raw)) from None
+    if (experiment.rounds or 0) > MAX_ROUNDS:
+        raise InputError(f"rounds is {experiment.rounds:,}, and the limit is {MAX_ROUNDS:,}.")
     check_compatible(experiment.part_traits())
     return experiment
 
@@ -65,7 +70,10 @@ def to_toml(experiment: Experiment) -> str:
 
 def parse_override(override: Override) -> Raw:
     if isinstance(override, Mapping):
+        check_values(override)
         return _nest(override)
+    if not isinstance(override, str):
+        raise InputError(f"an override is KEY=VALUE or a dict, not a {type(override).__name__}.")
     key, equals, text = override.partition("=")
     if not equals or not key.strip():
         raise InputError(f"'{override}' is not KEY=VALUE. Write it like train.lr=0.1.")
@@ -73,6 +81,9 @@ def parse_override(override: Override) -> Raw:
         (value,) = tomllib.loads(f"value = {text}").values()
     except ValueError:
         value = text
+    except RecursionError:
+        raise too_deep(key) from None
+    check_values({key.strip(): value})
     if isinstance(override, Written):
         value = _locate(value, override.folder)
     return _nest({key.strip(): value})
@@ -126,32 +137,48 @@ def table_class(owner: type[Settings], key: str) -> type[Settings] | None:
 def _nest(dotted: Mapping[str, Any]) -> Raw:
     raw: Raw = {}
     for key, value in dotted.items():
-        nested = _nest(value) if isinstance(value, Mapping) else value
-        for part in reversed(key.split(".")):
+        nested = _nest(value) if isinstance(value, Mapping) else _with_text_keys(value)
+        for part in reversed(key.split(".") if isinstance(key, str) else [_key_text(key)]):
             nested = {part: nested}
         raw = merge(raw, nested)
     return raw
 
 
+def _with_text_keys(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_key_text(key): _with_text_keys(item) for key, item in value.items()}
+    return type(value)(map(_with_text_keys, value)) if type(value) in (list, tuple) else value
+
+
+def _key_text(key: Any) -> str:
+    """TOML's keys are text, so the class 0 is "0"."""
+    if isinstance(key, float) and key.is_integer():
+        return str(int(key))
+    if not isinstance(key, str | Real):
+        raise InputError(f"a key of the settings must be text or a number, but one is {key!r}.")
+    return str(key)
+
+
 def read_raw(source: str | PathLike[str]) -> Raw:
     """A built-in experiment or a file, as it is written."""
     builtins = builtin_experiments()
-    path = (builtins.get(source) if isinstance(source, str) else None) or Path(source).expanduser()
-    if not path.exists() and not path.suffix and len(path.parts) == 1:
+    path = resolved(builtins.get(source, source) if isinstance(source, str) else source)
+    if not path.suffix and len(Path(source).parts) == 1 and not path.exists():
         raise InputError(
             f"'{source}' is no file and no built-in experiment. {suggest(path.name, builtins)}"
         )
-    path = path.resolve()
     text = read_text(path, MAX_FILE_BYTES)
+    check_dotted_keys(text, path)
     try:
-        raw = _locate(tomllib.loads(text), path.parent)
-    except tomllib.TOMLDecodeError as error:
+        raw = tomllib.loads(text)
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}.{_quoted_line(text, error)}") from None
     except RecursionError:
-        raise InputError(f"{path} nests its values too deeply.") from None
+        raise too_deep(path) from None
     if not raw:
         raise InputError(f'{path} has no settings. Start with: workload = "supervised"')
-    return raw
+    check_values(raw)
+    return _locate(raw, path.parent)
 
 
 def _quoted_line(text: str, error: Exception) -> str:

@@ -7,24 +7,45 @@ import os
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from platform import python_version
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
+from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from fedlab.base.errors import InputError
+from fedlab.base.errors import InputError, reading
+from fedlab.base.paths import resolved
+from fedlab.base.terminal import logger
 
 FORMAT = 1
 
 
+class _Summary(BaseModel, strict=True, defer_build=True):
+    """What readers rely on in summary.json."""
+
+    status: Literal["finished", "failed", "interrupted"]
+    error: str = ""
+    rounds: int
+    metrics: dict[str, float]
+    caveats: dict[str, str] = {}
+    client_updates: int
+    bytes_up: int
+    bytes_down: int
+    timing: dict[str, float]
+    engine: str
+    workers: int
+    notes: list[str]
+    versions: dict[str, str]
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = resolved(path)
         self.config = self.path / "config.toml"
         self.metrics = self.path / "metrics.jsonl"
         self.times = self.path / "times.jsonl"
@@ -38,35 +59,56 @@ class RunFolder:
     @classmethod
     def create(cls, out: str | os.PathLike[str] | None, label: str) -> "RunFolder":
         """A folder that holds no run yet: `out`, or a new one under runs/."""
-        stem = f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+        stem = f"runs/{label[:50]}-{time.strftime('%Y%m%d-%H%M%S')}"
         for attempt in count(1):
             folder = cls(out or (stem if attempt == 1 else f"{stem}-{attempt}"))
             try:
                 folder.path.mkdir(parents=True)
                 folder._created = True
             except OSError as error:
-                if not folder.path.is_dir():
+                if not os.path.isdir(folder.path):  # noqa: PTH112 (never raises)
                     raise InputError(f"cannot create {folder.path}: {error.strerror}.") from None
             if out or folder._created:
                 break
+        _require_access(folder.path, is_folder=True)
         folder.require_unused()
         return folder
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
         folder = cls(path)
-        if not folder.config.is_file():
-            raise InputError(f"{folder.path} is not a run folder: it has no config.toml.")
-        if (found := folder.read_summary().get("format", FORMAT)) != FORMAT:
+        with reading(folder.path):
+            if not folder.config.is_file():
+                raise InputError(f"{folder.path} is not a run folder: it has no config.toml.")
+        if (found := folder._written_summary().get("format", FORMAT)) != FORMAT:
             raise InputError(f"{folder.path} has format {found}. Upgrade fedlab to open it.")
+        if not folder.read_summary():
+            logger.warning(
+                "%s is missing or damaged, so the run counts as interrupted, and its engine and "
+                "workers are not known. `fedlab resume` writes it again.",
+                folder.summary,
+            )
         return folder
+
+    def holds_run(self) -> bool:
+        """Also one that has lost a file."""
+        return sum(map(os.path.isfile, (self.config, self.summary, self.metrics))) > 1
+
+    def require_writable(self) -> None:
+        """Before a resumed run changes anything."""
+        for folder in (self.path, self.checkpoints):
+            _require_access(folder, is_folder=True)
+        for file in (*self._files(), *self.path.glob("*.json"), *self.checkpoints.glob("*")):
+            if file.suffix:
+                _require_access(file, is_folder=False)
 
     def require_unused(self) -> None:
         for file in self._files():
             if file.exists():
+                other = ", or continue that run with `fedlab resume`"
                 raise InputError(
-                    f"{self.path} already holds {file.name}. Choose another folder, "
-                    f"or continue that run with `fedlab resume`."
+                    f"{self.path} already holds {file.name}. Choose another folder"
+                    f"{'' if self.read_summary().get('diverged') else other}."
                 )
 
     @contextmanager
@@ -95,10 +137,17 @@ class RunFolder:
         write_atomically(self.summary, (json.dumps(whole, indent=2) + "\n").encode())
 
     def read_summary(self) -> dict[str, Any]:
+        """Empty if it is missing or damaged."""
         try:
-            summary = json.loads(self.summary.read_bytes())
-        except (FileNotFoundError, ValueError):
+            _Summary.model_validate(summary := self._written_summary())
+        except ValidationError:
             return {}
+        return summary
+
+    def _written_summary(self) -> dict[str, Any]:
+        summary = None
+        with reading(self.summary), suppress(FileNotFoundError, ValueError, RecursionError):
+            summary = json.loads(self.summary.read_bytes())
         return summary if isinstance(summary, dict) else {}
 
     def append_metrics(self, line: Mapping[str, float], elapsed_s: float) -> None:
@@ -114,14 +163,16 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def read_metrics(self) -> list[dict[str, float]]:
-        return _read_lines(self.metrics)
+        """Up to the first round that is lost."""
+        numbered = enumerate(_read_lines(self.metrics), 1)
+        return [line for _, line in takewhile(lambda pair: pair[1]["round"] == pair[0], numbered)]
 
     def read_times(self) -> list[dict[str, float]]:
-        return _read_lines(self.times)
+        return [line for line in _read_lines(self.times) if "elapsed_s" in line]
 
     def cut_metrics(self, rounds: int) -> list[dict[str, float]]:
         for path in (self.times, self.metrics):
-            lines = _read_lines(path)[:rounds]
+            lines = [line for line in _read_lines(path)[:rounds] if line["round"] <= rounds]
             write_atomically(path, "".join(json.dumps(line) + "\n" for line in lines).encode())
         return lines
 
@@ -154,12 +205,26 @@ class RunFolder:
 def _read_lines(path: Path) -> list[dict[str, float]]:
     """The complete lines. A kill may have cut the last one."""
     lines = []
-    for line in (path.read_bytes() if path.exists() else b"").split(b"\n")[:-1]:
+    with reading(path):
+        content = path.read_bytes() if path.exists() else b""
+    for text in content.split(b"\n")[:-1]:
         try:
-            lines.append(json.loads(line))
-        except ValueError:
+            line = json.loads(text)
+        except (ValueError, RecursionError):
             break
+        if not (isinstance(line, dict) and isinstance(line.get("round"), int)):
+            break
+        lines.append(line)
     return lines
+
+
+def _require_access(path: Path, is_folder: bool) -> None:
+    if not path.exists():
+        return
+    if path.is_dir() != is_folder:
+        raise InputError(f"{path} should be a {'folder' if is_folder else 'file'}. Move it away.")
+    if not os.access(path, os.R_OK | os.W_OK | (os.X_OK if is_folder else 0)):
+        raise InputError(f"{path} is read-only or locked. Make it writable, or use a copy.")
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -48,6 +48,8 @@ class StagedServer(ServerHalf[E]):
             if len(lone := [part for part in own if Property.ONE_STAGE in part.needs]) > 1:
                 parts += lone
             check_compatible([*parts, Traits("workload", rules_out=staged)])
+        for stage in stages.values():
+            stage.check_rounds(stage.rounds)
         self.halves = {name: stage.open_server() for name, stage in stages.items()}
         self._last = self._scored = list(stages)[-1]
 

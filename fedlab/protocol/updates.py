@@ -1,6 +1,7 @@
 """What clients answer, and the checks and sums that nodes and the server both apply to it."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -133,6 +134,11 @@ class Reply:
         self.weight += update.weight
         for name, number in update.metrics.items():
             self.metrics[name] = self.metrics.get(name, 0.0) + number
+
+
+def tells_divergence(reason: str) -> bool:
+    """Whether a client was dropped for numbers that are not finite."""
+    return re.search(r"not finite|\bis (nan|-?inf)\b|diverged", reason) is not None
 
 
 def shapes_of(values: Mapping[str, Tensor]) -> dict[str, list[int]]:

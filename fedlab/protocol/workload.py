@@ -102,6 +102,9 @@ class Experiment(Plugin):
         """The most rounds that the run plays."""
         return self.rounds
 
+    def check_rounds(self, rounds: int) -> list[str]:
+        return [note for part in self.parts().values() for note in part.check_rounds(rounds)]
+
     def clients_in_round(self) -> int:
         """How many clients a round asks, on average."""
         return self.population

@@ -71,7 +71,9 @@ def charts(groups: Groups, metrics: Sequence[str], leading: int = 1) -> str:
         for axis in AXES if place < leading else AXES[:1]:
             found, x_label = curves(groups, metric, axis)
             if any(len(curve.x) > (place >= leading) for curve in found):
-                caption = f'{escape(metric)} <span class="dim">by {axis}</span>'
+                by = {"round": "rounds", "seconds": "time"}.get(x_label, x_label)
+                by = axis if axis == "bytes" else by
+                caption = f'{escape(metric)} <span class="dim">by {by}</span>'
                 drawn.append(_figure(caption, line_chart(found, x_label, metric)))
     return f'<div class="charts">{"".join(drawn)}</div>'
 

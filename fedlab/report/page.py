@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
+from fedlab.base.errors import InputError
 from fedlab.progress import format_number
 from fedlab.protocol.config import flatten
 from fedlab.protocol.run_folder import RunFolder
@@ -28,14 +29,17 @@ class ReportWriter(Observer):
 
 def write_report(results: Results, headline: Sequence[str] = ()) -> None:
     summary, settings = results.summary, flatten(results.config)
+    if not summary:
+        raise InputError(f"{results.folder} has no summary. `fedlab resume` writes it again.")
     names = [
         name for name in dict.fromkeys([*headline, *results.metrics]) if name in results.metrics
     ]
     finals = {name: format_number(results.metrics[name]) + results.caveat(name) for name in names}
     cost = {name: summary[name] for name in ("rounds", "client_updates", "bytes_up", "bytes_down")}
+    problem = summary.get("error") or summary.get("unscored")
     groups = {"": [results] if results.history else []}
     body = f"""
-{f'<p class="error">{escape(summary["error"])}</p>' if "error" in summary else ""}
+{f'<p class="error">{escape(problem)}</p>' if problem else ""}
 {charts(groups, names)}
 {metric_plots(results.plots, of_test_rows=bool(results.config.get("metrics")))}
 {spread_charts(groups, names)}

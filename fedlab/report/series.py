@@ -96,10 +96,10 @@ def _points(run: Results, metric: str, axis: str, stepped: bool) -> dict[float, 
         if axis == "time":
             return run.elapsed_s.get(line["round"], math.nan)
         if axis == _SIMULATED:
-            return line[_SIMULATED]
+            return line.get(_SIMULATED, math.nan)
         if axis == "bytes":
-            return line["bytes_up"] + line["bytes_down"]
-        return line["steps" if stepped else "round"]
+            return line.get("bytes_up", math.nan) + line.get("bytes_down", math.nan)
+        return line.get("steps" if stepped else "round", math.nan)
 
     # After early stopping the last line scores the best round's model, and is no part of a curve.
     lines = (line for line in run.history if line.get("best_round", line["round"]) == line["round"])

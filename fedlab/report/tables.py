@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedlab.progress import printable
+from fedlab.base.terminal import escaped, printable
 from fedlab.protocol.run_folder import write_atomically
 
 Cells = Sequence[Sequence[str]]
@@ -76,7 +76,7 @@ def to_text(cells: Cells) -> str:
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text.split())
+    return escaped(" ".join(text.split()))
 
 
 def _inert(value: Any) -> Any:

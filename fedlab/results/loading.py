@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fedlab.core import InputError
+from fedlab.base.errors import reading
+from fedlab.base.terminal import logger
 from fedlab.core.scoring import CLIENTS_FILE, PLOTS_FILE
 from fedlab.protocol.run_folder import RunFolder
 
@@ -65,12 +66,23 @@ def load(folder: str | PathLike[str]) -> Results:
     # An extended run that has not finished yet still has the scores of its earlier end.
     scored = status == "finished" and (run.path / CLIENTS_FILE).exists()
     drawn = status == "finished" and (run.path / PLOTS_FILE).exists()
-    try:
+    with reading(run.config, "Restore it."):
         config = tomllib.loads(run.config.read_text(encoding="utf-8"))
-        clients = json.loads((run.path / CLIENTS_FILE).read_bytes()) if scored else []
-        plots = json.loads((run.path / PLOTS_FILE).read_bytes()) if drawn else []
-    except ValueError as error:
-        raise InputError(f"{run.path} has a damaged file: {error}.") from None
+        if not {"workload", "seed"} <= config.keys():
+            raise ValueError
+    clients = _read_records(run.path / CLIENTS_FILE, {"name"}) if scored else []
+    plots = _read_records(run.path / PLOTS_FILE, {"title", "lines", "bars"}) if drawn else []
     times = {line["round"]: line["elapsed_s"] for line in run.read_times()}
     metrics, history = summary.get("metrics", {}), run.read_metrics()
+    for path, lines in ((run.metrics, history), (run.times, times)):
+        if status == "finished" and len(lines) < summary["rounds"]:
+            logger.warning("%s has only %d of %d rounds.", path, len(lines), summary["rounds"])
     return Results(run.path, status, metrics, history, summary, config, times, clients, plots)
+
+
+def _read_records(path: Path, keys: set[str]) -> list[dict[str, Any]]:
+    with reading(path):
+        records = json.loads(path.read_bytes())
+        if not (isinstance(records, list) and all(keys <= record.keys() for record in records)):
+            raise ValueError
+    return records

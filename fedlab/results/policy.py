@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from scipy.sparse import issparse
 
+from fedlab.base.errors import reading
 from fedlab.core import InputError, Table
 from fedlab.data.names import number_name, recode
 from fedlab.data.rows import unit_rows
@@ -39,7 +40,8 @@ class Policy:
         )
         self._schema = trained.schema
         self._scale_rows = self._rule.unit_rows and experiment.data is not None
-        self._gamma = json.loads((run.path / POLICY_FILE).read_text(encoding="utf-8"))["gamma"]
+        with reading(run.path / POLICY_FILE):
+            self._gamma = float(json.loads((run.path / POLICY_FILE).read_bytes())["gamma"])
         self._rng = np.random.default_rng(seed)
         self.arms: list[str] = self._schema.outputs
         """The name of each arm."""

@@ -3,28 +3,44 @@
 from contextlib import closing
 from functools import cached_property
 
+from fedlab.base.errors import reading
 from fedlab.clients.store import DiskStore
 from fedlab.core import InputError, LearningExperiment, Schema
 from fedlab.core.model import Network
+from fedlab.data.schema import SCHEMA_FILE
 from fedlab.protocol import checkpoint
+from fedlab.protocol.engine import LostState
 from fedlab.protocol.run_folder import RunFolder
+from fedlab.protocol.updates import shapes_of
 
 
 class TrainedModel:
     def __init__(self, run: RunFolder, experiment: LearningExperiment) -> None:
+        if run.read_summary().get("diverged"):
+            raise InputError(f"the run in {run.path} diverged. Start a new one with a lower rate.")
         if run.read_summary().get("status") != "finished":
             raise InputError(f"the run in {run.path} is not finished. Run `fedlab resume` first.")
         self._run, self._shared = run, run.read_model()
-        self.schema = Schema.load(run.path)
+        with reading(run.path / SCHEMA_FILE):
+            self.schema = Schema.load(run.path)
         self.network = Network(experiment.model, self.schema, experiment.strategy, experiment.seed)
         self.network.module.eval()
+        expected, found = shapes_of(self.network.initial), shapes_of(self._shared)
+        if any(found.get(name) != expected[name] for name in self.network.shared):
+            raise InputError(
+                f"{run.model} does not fit the model that config.toml and {SCHEMA_FILE} describe. "
+                "One of the three was changed. Restore it."
+            )
 
     def load(self, client: int | None) -> None:
         """Put into `network` the global model, or the one that this client uses."""
         personal = {}
         if self.network.kept and client is not None and client in self._versions:
             with closing(DiskStore(self._run.checkpoints)) as store:
-                personal = store.get(client, self._versions[client])["model"]
+                try:
+                    personal = store.get(client, self._versions[client])["model"]
+                except LostState as error:
+                    raise InputError(f"{store.path}: {error}. `fedlab resume` mends it.") from None
         self.network.load(self._shared | personal)
 
     @cached_property
@@ -33,6 +49,6 @@ class TrainedModel:
         if self._run.read_summary().get("engine") == "sites":
             raise InputError("the personal models of this run stay at its sites.")
         _, last = next(checkpoint.load_all(folder), (None, None))
-        if last is None:
+        if last is None or last.round != self._run.read_summary()["rounds"]:
             raise InputError(f"personal models are kept in {folder}, which is missing or damaged.")
         return last.versions

@@ -1,5 +1,6 @@
 """The report of several runs: a page, a table in three formats, and figures."""
 
+import os
 import re
 from collections.abc import Sequence
 from html import escape
@@ -12,19 +13,21 @@ from fedlab.report.figures import write_figures
 from fedlab.report.markup import bullets, charts, remark, spread_charts, table, write_page
 from fedlab.report.tables import write_tables
 
-from .variants import Variants
+from .variants import COSTS, Variants
 
 
 def write_comparison(study: Variants, folder: Path, metrics: Sequence[str]) -> Path:
     known = study.metric_names()
     for metric in metrics:
-        if metric not in known:
-            raise InputError(f"no finished run has the metric '{metric}'. {suggest(metric, known)}")
+        if metric not in (*known, *COSTS):
+            hint = suggest(metric, [*known, *COSTS])
+            raise InputError(f"no finished run has the metric '{metric}'. {hint}")
     if not known:
         raise InputError(f"no run has finished with a metric. {' '.join(study.problems()[:1])}")
     prepare_folder(folder)
     groups = {variant.label: variant.finished for variant in study.variants}
-    leading, ordered = metrics or known[:1], list(dict.fromkeys([*metrics, *known]))
+    scores = [metric for metric in metrics if metric in known]  # a cost is an axis, not a curve
+    leading, ordered = scores or known[:1], list(dict.fromkeys([*scores, *known]))
     for metric in leading:
         write_figures(groups, metric, folder / re.sub(r"[^\w-]", "_", metric)[:100])
     header, *rows = cells = study.cells(metrics)
@@ -54,7 +57,9 @@ def prepare_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"cannot create {folder}: {error.strerror}.") from None
+        raise InputError(f"cannot create {folder}: {error.strerror}. Set --out.") from None
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"{folder} is read-only. Choose another folder with --out.")
 
 
 def _transposed(heading: str, cells: Sequence[Sequence[str]]) -> str:

@@ -58,6 +58,8 @@ def expand(
     if seeds is not None and "seed" in axes:
         raise InputError("the seeds are given twice. Drop either the list for seed, or --seeds.")
     seeds = axes.pop("seed", 1) if seeds is None else seeds
+    if isinstance(seeds, int) and seeds > MAX_RUNS:
+        raise InputError(f"this sweep has too many seeds: the most is {MAX_RUNS:,} runs. Split it.")
     listed = range(seeds) if isinstance(seeds, int) else seeds
     for key, values in (axes | {"seeds": listed}).items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:

@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedlab.base.errors import reading
+from fedlab.base.paths import resolved
+from fedlab.base.terminal import logger
 from fedlab.core import InputError
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.results.loading import load
@@ -26,13 +29,13 @@ class Study(Variants):
         """Write the page, the tables and the figures, and return the page's path."""
         from .comparison import write_comparison
 
-        folder = Path(out).expanduser().resolve() if out else self.folder / "report"
+        folder = resolved(out) if out else self.folder / "report"
         return write_comparison(self, folder, [metrics] if isinstance(metrics, str) else metrics)
 
 
 def load_study(*folders: str | os.PathLike[str]) -> Study:
     """The runs in these folders. Each is a run, or holds runs, as a sweep's folder does."""
-    roots = [Path(folder).expanduser().resolve() for folder in folders]
+    roots = [resolved(folder) for folder in folders]
     found: dict[Path, None] = {}
     for root in roots:
         if not root.is_dir():
@@ -47,21 +50,25 @@ def load_study(*folders: str | os.PathLike[str]) -> Study:
 
 def read_digests(folder: Path) -> dict[str, dict[str, str]]:
     """For each run of a sweep, a digest of each file that it was made from."""
+    path = folder / INPUTS_FILE
     try:
-        inputs = json.loads((folder / INPUTS_FILE).read_bytes())
-    except (OSError, ValueError):
+        return {name: {**own} for name, own in json.loads(path.read_bytes()).items()}
+    except FileNotFoundError:
         return {}
-    return inputs if isinstance(inputs, dict) else {}
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError):
+        logger.warning("%s cannot be read, so edits since its runs were made go unnoticed.", path)
+        return {}
 
 
 def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
     run = RunFolder(folder)
-    if run.config.is_file() and run.summary.is_file():
+    if run.holds_run():
         yield run.path
     elif depth:
         # In the order of the sweep that made them, so that a variant keeps its colour.
         order = {name: place for place, name in enumerate(read_digests(folder))}
-        inside = filter(Path.is_dir, folder.iterdir())
+        with reading(folder):
+            inside = list(filter(Path.is_dir, folder.iterdir()))
         for inner in sorted(inside, key=lambda p: (order.get(p.name, len(order)), _natural(p))):
             yield from _run_folders(inner, depth - 1)
 

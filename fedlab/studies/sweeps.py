@@ -16,9 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from fedlab import runner
+from fedlab.base.errors import reading
+from fedlab.base.paths import resolved
 from fedlab.core import InputError, Property, RunError
 from fedlab.plugins import registry
 from fedlab.progress import format_number, say
+from fedlab.protocol import digests
 from fedlab.protocol.config import Override, Source, flatten, load_experiment, to_raw, to_toml
 from fedlab.protocol.run_folder import RunFolder, write_atomically
 from fedlab.results.loading import load
@@ -78,8 +81,8 @@ def sweep(
 
 def study_folder(source: Source, out: str | os.PathLike[str] | None, kind: str) -> Path:
     """Without a time in its name, so that the same command finds it again."""
-    default = kind if isinstance(source, Mapping) else f"{Path(source).stem}-{kind}"
-    return Path(out or Path("runs") / default).expanduser().resolve()
+    default = kind if isinstance(source, Mapping) else f"{Path(source).stem[:50]}-{kind}"
+    return resolved(out or Path("runs") / default)
 
 
 def play_all(
@@ -96,7 +99,7 @@ def play_all(
         raise InputError(f"--jobs must be at least 1, but is {jobs}.")
     if not all(map(_can_travel, cells)):
         jobs = 1
-    if RunFolder(folder).config.exists():
+    if os.path.exists(RunFolder(folder).config):  # noqa: PTH110 (never raises)
         raise InputError(f"{folder} holds a single run. Choose another folder.")
     root = RunFolder.create(folder, "")
     with root.locked():
@@ -120,7 +123,7 @@ def play_all(
 
 def _pending(cell: Cell, folder: Path, engine: str, workers: int | None) -> Pending | None:
     settings, run = to_raw(cell.experiment), RunFolder(folder)
-    if not run.config.exists():
+    if not (run.config.exists() or run.holds_run()):
         shutil.rmtree(run.checkpoints, ignore_errors=True)  # of a run killed while it set up
         return Pending(folder, settings, None, engine, workers)
     stored = load(folder)
@@ -135,7 +138,8 @@ def _pending(cell: Cell, folder: Path, engine: str, workers: int | None) -> Pend
                 f"{folder} was run with {key} = {old.get(key)!r}, not {value!r}. "
                 "Choose another folder with --out, or delete this one."
             )
-    if stored.status == "finished" and not changes:
+    is_whole = stored.status == "finished" and len(stored.history) == stored.summary["rounds"]
+    if is_whole and not changes:
         return None
     if cell.experiment.ruled_out(Property.RESUME) and stored.status != "finished":
         run.discard()
@@ -148,7 +152,10 @@ def _checked_inputs(cells: Sequence[Cell], folder: Path) -> dict[str, dict[str, 
 
     @cache
     def digest(path: str) -> str:
-        with Path(path).open("rb") as file:
+        if Path(path).is_dir():
+            found = digests.digest([path], folder)
+            return found.content if found else ""
+        with reading(Path(path)), Path(path).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     inputs = read_digests(folder)
@@ -158,7 +165,9 @@ def _checked_inputs(cells: Sequence[Cell], folder: Path) -> dict[str, dict[str, 
         code = registry.sources(settings) if _can_travel(cell) else {}
         paths = [*code, *(text for text in flatten(settings).values() if isinstance(text, str))]
         now = {p: digest(p) for p in paths if p.startswith("/") and os.path.isfile(p)}  # noqa: PTH113
-        if RunFolder(folder / cell.name).config.exists():
+        named = (path for own in digests.data_paths(cell.experiment).values() for path in own)
+        now |= {p: digest(p) for p in named if Path(p).is_file() or Path(p).is_dir()}
+        if RunFolder(folder / cell.name).holds_run():
             for path, before in inputs.get(cell.name, {}).items():
                 if now.get(path, before) != before:
                     stale.setdefault(path, []).append(cell.name)
@@ -213,6 +222,8 @@ def _outcome(folder: Path, headline: Sequence[str]) -> str:
     summary = RunFolder(folder).read_summary()
     if summary["status"] != "finished":
         return f"{summary['status']}: {summary.get('error', '')}"
+    if "unscored" in summary:
+        return summary["unscored"]
     shown = [name for name in headline if name in summary["metrics"]][:1]
     return "".join(f"{name} {format_number(summary['metrics'][name])}" for name in shown)
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _WITHOUT_EFFECT = {"seed", "checkpoint_seconds", "state_memory_mb", "tensorboard", "ray_address"}
+COSTS = ("rounds", "rounds_s", "bytes_up", "bytes_down", "client_updates")
 _NAMING = ("workload", "strategy.name", "model.name", "data.name", "clients.partition")
 _ALSO_LEADING = ("test_auroc", "test_f1", "test_rmse", "epsilon")
 
@@ -40,7 +41,7 @@ class Variant:
         return statistics.fmean(values), statistics.stdev(values) if values[1:] else math.nan
 
     def cell(self, metric: str) -> str:
-        text = _rounded(*self.final(metric))
+        text = _rounded(*self.final(metric), counted=metric in COSTS and metric != "rounds_s")
         return text and text + self.finished[0].caveat(metric)
 
 
@@ -87,7 +88,7 @@ class Variants:
         return [name for name in dict.fromkeys([*self._leading(), *names]) if name in names]
 
     def records(self) -> list[dict[str, Any]]:
-        names = [*self.metric_names(), "rounds", "rounds_s", "bytes_up", "bytes_down"]
+        names = [*self.metric_names(), *COSTS]
         return [
             self._heading(variant)
             | {"seeds": len(variant.finished)}
@@ -123,8 +124,10 @@ class Variants:
         """A sentence for each run that did not finish, and so is in no mean."""
         return [
             f"{run.folder.name} {run.status}: {run.summary.get('error', 'it can be resumed.')}"
-            for run in self.runs
             if run.status != "finished"
+            else f"{run.folder.name} has lost its metrics.jsonl: it can be resumed."
+            for run in self.runs
+            if run.status != "finished" or not run.history
         ]
 
     def _leading(self) -> list[str]:
@@ -189,7 +192,7 @@ def _describe(settings: Mapping[str, Any], keys: Sequence[str], short: bool) -> 
 
 
 def _finals(run: Results) -> dict[str, float]:
-    costs = {key: run.summary[key] for key in ("rounds", "bytes_up", "bytes_down")}
+    costs = {key: run.summary[key] for key in COSTS if key in run.summary}
     return costs | run.summary["timing"] | run.metrics
 
 
@@ -199,8 +202,9 @@ def _text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _rounded(mean: float, deviation: float) -> str:
+def _rounded(mean: float, deviation: float, counted: bool = False) -> str:
     if math.isnan(mean):
         return ""
     style = ".4f" if mean == 0 or 1e-2 <= abs(mean) < 100 else ".4g"
+    style = ",.0f" if counted else style
     return f"{mean:{style}}" + ("" if math.isnan(deviation) else f" ± {deviation:{style}}")

@@ -14,12 +14,13 @@ from fedlab.protocol.config import to_raw
 from fedlab.protocol.engine import LostState, Nodes
 
 from .grid import EngineGrid
-from .ray_cluster import connected, share_out
+from .ray_cluster import breakdown, connected, share_out
 from .ray_worker import Miss, Worker
 from .shipping import Parcel, needed_files
 
 ATTEMPTS = 4
 """How often one message is tried, when each try kills its worker."""
+_PATIENCE_S = 3.0  # after a silence this long, the cluster is checked
 
 
 @contextmanager
@@ -42,6 +43,7 @@ class RayGrid(EngineGrid):
         workers, resources = share_out(experiment, nodes.workers, ray.cluster_resources())
         super().__init__(workers)
         self._ray, self._nodes, self._sources = ray, nodes, sources
+        self._resources, self._lost = resources, False
         files = needed_files(experiment) if experiment.ray_address else []
         self._parcel = ray.put(Parcel.of(files)) if files else None
         self._class = ray.remote(Worker).options(**resources, scheduling_strategy="SPREAD")
@@ -55,7 +57,11 @@ class RayGrid(EngineGrid):
         attempts = [1] * len(messages)
         waiting = {self._actor(m).next_event.remote(m): place for place, m in enumerate(messages)}
         while waiting:
-            (ready,), _ = self._ray.wait(list(waiting))
+            done, _ = self._ray.wait(list(waiting), timeout=_PATIENCE_S)
+            if not done:
+                self._require_cluster()
+                continue
+            (ready,) = done
             message = messages[place := waiting.pop(ready)]
             try:
                 event = self._ray.get(ready)
@@ -64,6 +70,7 @@ class RayGrid(EngineGrid):
             except self._ray.exceptions.RayError as error:
                 if attempts[place] == ATTEMPTS:
                     raise RunError(f"a worker died {ATTEMPTS} times in a row: {error}") from None
+                self._require_cluster()
                 attempts[place] += 1
                 self._replace(message.metadata.dst_node_id)
                 waiting[self._actor(message).next_event.remote(message)] = place
@@ -78,11 +85,19 @@ class RayGrid(EngineGrid):
 
     def close(self) -> None:
         """Let each worker exit by itself, so that it removes the files that were shipped to it."""
+        if self._lost:  # nobody would answer
+            return
         leaving = [actor.__ray_terminate__.remote() for actor in self._actors.values()]
         if self._parcel is not None:
             self._ray.wait(leaving, num_returns=len(leaving), timeout=5)
         for actor in self._actors.values():
             self._ray.kill(actor)
+
+    def _require_cluster(self) -> None:
+        """Ray would wait for ever for a node on which to place a worker."""
+        if reason := breakdown(self._ray, len(self.contexts), self._resources):
+            self._lost = True
+            raise RunError(f"a Ray node died: {reason}. The run can be resumed.")
 
     def _actor(self, message: Message) -> Any:
         return self._actors[message.metadata.dst_node_id]

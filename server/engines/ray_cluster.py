@@ -11,7 +11,9 @@ import socket
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from queue import Empty, SimpleQueue
+from threading import Thread
 from typing import Any
 from unittest.mock import patch
 
@@ -23,6 +25,7 @@ _QUIET = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 _OBJECT_STORE_BYTES = 2 << 30  # messages only pass through it
+_ANSWER_S = 20
 
 
 @contextmanager
@@ -86,6 +89,39 @@ def _join(ray: Any, address: str) -> None:
         ray.init(address=address, logging_level=logging.ERROR)
     except ConnectionError as error:
         raise InputError(f"ray_address: {error}") from None
+
+
+def breakdown(ray: Any, workers: int, each: Mapping[str, float]) -> str | None:
+    """Why the cluster can no longer run these workers, if it cannot."""
+    from ray._private import worker
+
+    own: Any = worker._global_node
+    ended = dict(own.dead_processes()) if own else {}
+    for name in ("raylet", "gcs_server"):
+        if name in ended:
+            return f"its {name} process has ended"
+    answers: SimpleQueue[list[dict[str, Any]]] = SimpleQueue()
+
+    def ask() -> None:
+        with suppress(Exception):  # which counts as no answer
+            answers.put(ray.nodes())
+
+    Thread(target=ask, daemon=True).start()
+    try:
+        nodes = answers.get(timeout=_ANSWER_S)
+    except Empty:
+        return f"the head node did not answer within {_ANSWER_S} s"
+    alive = {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
+    if len(alive) == len(nodes):
+        return None
+    if ray.get_runtime_context().get_node_id() not in alive:
+        return "it is the one that this process is connected to"
+    needs = {"CPU": each["num_cpus"], "GPU": each["num_gpus"]}
+    room = sum(
+        min(math.floor(has.get(kind, 0) / need + 1e-9) for kind, need in needs.items() if need)
+        for has in alive.values()
+    )
+    return f"the others have room for {room} of the {workers} workers" if room < workers else None
 
 
 def _memory_bytes() -> int:

@@ -12,6 +12,7 @@ from fedlab.base.tensors import is_finite
 from fedlab.core import (
     Aggregate,
     Call,
+    Diverged,
     Federation,
     Groups,
     InputError,
@@ -73,6 +74,7 @@ class LearningServer(ServerHalf[L]):
     def prepare(self, agreed: Tree) -> None:
         experiment = self.experiment
         self.schema = Schema.from_tree(agreed["schema"])
+        experiment.train.check_rows(self.schema.rows // experiment.population)
         self.network = Network(experiment.model, self.schema, experiment.strategy, experiment.seed)
         self._weight, self._testers = agreed["weight"], agreed["testers"]
         self._scene = Scene(experiment, self.schema, self.network)
@@ -187,7 +189,10 @@ class LearningServer(ServerHalf[L]):
         optimizer = Groups.from_flat(state["optimizer"])
         model = Tensors(self.experiment.server_optimizer.step(x, delta, optimizer))
         if not all(map(is_finite, model.values())):
-            raise RunError(f"Round {round}: the model diverged. Lower the learning rates.")
+            raise Diverged(
+                f"Round {round}: the model diverged. "
+                "Start a new run with a lower train.lr or server_optimizer.lr."
+            )
         # Buffers are statistics, not weights: an optimizer could drive a variance below zero.
         for name, change in buffer_changes.items():
             before = state["model"][name]

@@ -9,6 +9,7 @@ from fedlab.core import Classification, Column, Rows, Schema, find
 from fedlab.metrics.fairness import COEFFICIENTS, Fairness
 from fedlab.plugins import registry
 from fedlab.results.predictor import Trained
+from fedlab.testing import simulate_workload
 
 SENSITIVE = [Column("sex", ("f", "m")), Column("site", ("x", "y")), Column("age")]
 SCHEMA = Schema("classification", ["no", "yes"], (1,), sensitive=SENSITIVE)
@@ -161,3 +162,13 @@ def test_adult(run):
     found = run(*settings).metrics
     # In the labels it is 0.55: 11% of the women earn more, and 24% of all.
     assert found["test_demographic_parity_violation"] < 0.55 / 2 and found["test_auroc"] > 0.8
+
+
+def test_a_global_penalty_pools_the_clients_that_a_sampler_drew():
+    cohorts = "clients.count=12", "clients.per_round=5", "sampler.name=poisson"
+    trace = simulate_workload(*SHORT, "data.rows=480", *cohorts)
+    asked = {
+        step: sorted((m.round, m.client) for m in trace.messages if m.step == step)
+        for step in ("tally", "train")
+    }
+    assert asked["tally"] == asked["train"] and len(asked["train"]) > 6

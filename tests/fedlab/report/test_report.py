@@ -151,3 +151,16 @@ def test_a_callback_gets_every_line_and_cannot_end_the_run(run):
     assert run(SMALL, callback=lines.append).history == lines
     with pytest.warns(RuntimeWarning, match="the callback failed: KeyError"):
         assert run(SMALL, callback=lambda line: line["absent"]).status == "finished"
+
+
+def test_the_tables_take_costs(study, tmp_path):
+    study.report(tmp_path, ["bytes_up", "client_updates"])
+    for variant in study.variants:
+        sent = variant.runs[0].summary["bytes_up"]
+        assert f"{variant.label} & 3 & {sent:,} " in (tmp_path / "table.tex").read_text()
+
+
+def test_a_bandits_chart_is_titled_as_its_axis_is_labelled(run):
+    page = (run("bandit", "rounds=3").folder / "report.html").read_text()
+    first = re.search("<figure>.*?</figure>", page)[0]
+    assert ">by steps<" in first and ">steps</text>" in first and "by rounds" not in page

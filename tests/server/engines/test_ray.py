@@ -6,8 +6,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
+import psutil
 import pytest
 from kit import FEDLAB, SMALL, model_bytes
 from processes import call, quiet_environment, started_with, wait_until
@@ -15,6 +16,7 @@ from processes import call, quiet_environment, started_with, wait_until
 import fedlab
 from fedlab.core import Strategy
 from fedlab.protocol.config import load_experiment
+from fedlab.protocol.run_folder import RunFolder
 from fedlab.server.engines.ray_cluster import share_out
 
 PLUGIN = '''
@@ -171,3 +173,26 @@ def test_workers_share_what_the_cluster_has(changes, workers, gpus, expected):
     else:
         count, resources = share_out(experiment, workers, cluster)
         assert (count, resources["num_gpus"]) == expected
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("victim", ["raylet", "gcs_server"])
+def test_a_dead_node_ends_the_run_within_a_minute_and_it_resumes(run, tmp_path, victim):
+    settings, out = ["supervised", "clients.count=2", "strategy.name=scaffold"], tmp_path / "out"
+    command = *FEDLAB, "run", *settings, "rounds=100000", "--engine=ray", "--workers=1"
+    with quiet_environment(tmp_path / "home") as quiet, (tmp_path / "said").open("w") as said:
+        driver = psutil.Popen([*command, "--out", out], env=quiet, stdout=said, stderr=said)
+        family = [driver]
+        try:
+            wait_until(lambda: len(RunFolder(out).read_metrics()) > 3, timeout=240)
+            family += driver.children(recursive=True)
+            next(process for process in family if process.name() == victim).kill()
+            assert driver.wait(60) == 1
+        finally:
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+    assert "error: a Ray node died" in (tmp_path / "said").read_text()
+    rounds = f"rounds={fedlab.load(out).summary['rounds'] + 2}"
+    resumed = fedlab.resume(out, rounds, engine="local", quiet=True)
+    assert model_bytes(resumed) == model_bytes(run(*settings, rounds))
