@@ -6,6 +6,7 @@ import numpy as np
 
 from fedlab.base.codec import leaves
 from fedlab.core import InputError, RunError, Tree
+from fedlab.data.earlier import with_stored_schemas
 from fedlab.protocol import checkpoint
 from fedlab.protocol.checkpoint import Checkpoint
 from fedlab.protocol.engine import LostState
@@ -28,7 +29,7 @@ def restore(
                 raise LostState("the file is damaged")
             if lines < found.round - 1:
                 raise LostState("metrics.jsonl lacks some of its rounds")
-            if not _alike(found.agreed, agreed):
+            if not _alike(found.agreed, with_stored_schemas(agreed, found.agreed)):
                 raise InputError(f"{CHANGED_DATA}. Restore it, or start a new run.")
             nodes.prepare(found.agreed, found.versions)
         except LostState as error:

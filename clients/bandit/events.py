@@ -11,8 +11,8 @@ from scipy.special import softmax
 from torch import Tensor
 
 from fedlab.core import InputError, Pool, Rows, generator
-from fedlab.data.names import recode
 from fedlab.data.rows import select
+from fedlab.data.spelling import recode
 from fedlab.data.table import require_room
 from fedlab.workloads.bandit import exploration
 from fedlab.workloads.bandit.log import Outcomes

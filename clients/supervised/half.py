@@ -47,6 +47,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         data = self._data
         sizes = data.sizes(np.arange(shard.start, shard.stop, shard.step))
         found = self._description(data.census(shard), sizes, sizes, data.testers(shard))
+        found["central_test"] = data.central_test
         return found | {"validators": self._scorers(data.validators(shard))}
 
     def prepare(self, agreed: Tree) -> None:

@@ -28,7 +28,7 @@ def predict(
     """Apply a trained model to new rows, and write one line of CSV for each."""
     with exit_status():
         from fedlab.base.errors import InputError
-        from fedlab.progress import say
+        from fedlab.progress import printable, say
         from fedlab.protocol.run_folder import write_atomically
         from fedlab.report.tables import to_csv
         from fedlab.results import predictor
@@ -37,7 +37,10 @@ def predict(
             raise InputError(f"{out} already exists. Choose another name for --out, or delete it.")
         if out and not out.parent.is_dir():
             raise InputError(f"{out.parent} is not a folder. Create it, or choose another --out.")
-        frame = predictor.predict(folder, file, client=client, keep=keep or ())
+        notes = list[str]()
+        frame = predictor.predictions(folder, file, client, keep or (), notes.append)
+        for note in notes:
+            print(printable(f"Warning: {note}"), file=sys.stderr)
         columns = (values.to_numpy() for _, values in frame.items())
         text = to_csv([frame.columns, *zip(*columns, strict=True)])
         if out:

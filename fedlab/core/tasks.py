@@ -10,8 +10,9 @@ from pydantic import Field, PrivateAttr, field_validator
 from torch import Tensor
 
 from fedlab.base.errors import InputError, suggest
-from fedlab.data.names import is_affirmative
+from fedlab.data.names import is_affirmative, is_negative
 from fedlab.data.schema import Schema
+from fedlab.data.spelling import places_among, plain_number
 from fedlab.plugins.settings import Plugin
 from fedlab.protocol.config import flatten
 
@@ -144,12 +145,21 @@ class Classification(_Labelling):
 
     _positive: int = PrivateAttr(1)
 
+    @field_validator("positive", mode="before")
+    @classmethod
+    def _as_text(cls, name: Any) -> Any:
+        return str(name) if isinstance(name, int | float) else name
+
     def fitted(self, schema: Schema) -> Self:
         if schema.task != "classification":
             raise InputError(f"this is {schema.task} data. Set task.name={schema.task}.")
         task, names = super().fitted(schema), schema.outputs
         if self.positive is None:
-            task._positive = 0 if is_affirmative(names[0]) else 1
+            # Beside 2, the number 1 is no yes.
+            counted = (
+                len(names) == 2 and all(map(plain_number, names)) and not is_negative(names[1])
+            )
+            task._positive = 0 if is_affirmative(names[0]) and not counted else 1
         elif len(names) == 2:
             task._positive = _place(self.positive, names, "positive")
         else:
@@ -323,9 +333,9 @@ def _log_softmax(outputs: Tensor) -> Tensor:
 
 
 def _place(name: str, names: list[str], key: str) -> int:
-    if name not in names:
+    if (place := places_among([name], names)[0]) < 0:
         raise InputError(f"task.{key}: there is no class '{name}'. {suggest(name, names)}")
-    return names.index(name)
+    return place
 
 
 def _probabilities(values: Tensor, schema: Schema) -> dict[str, np.ndarray]:

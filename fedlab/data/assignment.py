@@ -8,33 +8,38 @@ import numpy as np
 from fedlab.base.errors import InputError
 
 from .census import agree_on_schema, take_census
-from .names import in_order, recode
+from .names import in_order, is_affirmative, is_negative
 from .partition import Partitioner, follow, rows_by_value
-from .table import Table, as_categories
+from .spelling import recode
+from .table import Table, as_categories, with_one_spelling
 
 FILE_COLUMN = "\0file"
 """In a table that joins a folder's files: which of them a row is from."""
 
 
-def natural_owners(
-    table: Table, name: str, clients: Sequence[str] | None = None
-) -> tuple[np.ndarray, list[str]]:
+def natural_owners(table: Table, name: str) -> tuple[np.ndarray, list[str]]:
     """Each row's client by its value in a column, and the clients' names."""
     column, codes = as_categories(*table.column(name))
+    if name != FILE_COLUMN:
+        column, codes = with_one_spelling(column, codes)
     own = column.categories or ()
     if missing := np.isnan(codes).sum():
         raise InputError(
             f"clients.column: {missing} rows of {table.source} miss '{name}'. Fill them in, or, "
             "to make them a client, leave their mark out of data.missing."
         )
-    if clients is None:
-        used = [own[code] for code in np.unique(codes).astype(int)]
-        clients = used if name == FILE_COLUMN else in_order(used)
-    owners = recode(codes, own, clients)
-    if (owners < 0).any():
-        stranger = own[int(codes[owners.argmin()])]
-        raise InputError(f"{table.source} has the client '{stranger}', which has no training rows.")
-    return owners, list(clients)
+    used = [own[code] for code in np.unique(codes).astype(int)]
+    clients = used if name == FILE_COLUMN else in_order(used)
+    return recode(codes, own, clients), clients
+
+
+def known_owners(test: Table, name: str | None, clients: Sequence[str]) -> np.ndarray | None:
+    """The client of each test row, if this column names one of the clients in every row."""
+    if not (name and test.has(name)):
+        return None
+    column, codes = as_categories(*test.column(name))
+    owners = recode(codes, column.categories or (), clients)
+    return owners if (owners >= 0).all() else None
 
 
 def assign_clients(
@@ -66,6 +71,9 @@ def strata(tables: list[Table]) -> list[np.ndarray]:
     labels = replace(train.select(train.labels), labels=train.labels, task=train.task)
     labels.arrays = np.zeros((len(train), 1))  # only the labels matter here
     schema = agree_on_schema([take_census(labels, standardize=False)])
+    if schema.task == "classification" and len(schema.outputs) == 2:
+        # As in release 1, where 1 came after 2: a stored run must find its rows dealt as they were.
+        schema.outputs.sort(key=lambda name: is_affirmative(name) - is_negative(name))
     targets = [schema.encode_targets(table).numpy() for table in tables]
     if schema.task == "multilabel":
         by_rarity = np.argsort(targets[0].sum(0), kind="stable")

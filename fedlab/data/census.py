@@ -4,22 +4,32 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.sparse import csr_array, issparse
+from scipy.sparse import csc_array, csr_array, issparse
 
 from fedlab.base.codec import Tree
 from fedlab.base.errors import InputError
 
 from .encoding import blocks, width
 from .labels import label_matrix, task_of
-from .names import has_case_twins, in_order, is_affirmative, is_negative, spellings
+from .names import in_order, is_affirmative, is_negative
 from .schema import Schema
-from .table import Column, Table, find_names
+from .spelling import are_answers, places_among, plain_number, usual_spellings
+from .table import Column, Table, find_names, joint_notation, twins_of
 
 MAX_CATEGORIES = 200
 
+_DENSE_SHARE = 1 / 4
+"""Sparse rows with this share of values other than 0 take little more room as dense ones."""
 
-def take_census(table: Table, standardize: bool, min_count: int = 1) -> Tree:
-    """Counts and moments. Whatever rests on fewer than `min_count` rows is left out."""
+
+def take_census(
+    table: Table, standardize: bool, min_count: int = 1, extremes: bool = False
+) -> Tree:
+    """Counts and moments. Whatever rests on fewer than `min_count` rows is left out.
+
+    `extremes` adds each column's least and greatest value, which are those of single rows.
+    """
+    inputs = table.select(table.input_names())
     task, labels = task_of(table), table.select(table.labels)
     census = {
         "source": table.source,
@@ -29,8 +39,15 @@ def take_census(table: Table, standardize: bool, min_count: int = 1) -> Tree:
         "open_ended": table.open_ended,
         "standardize": standardize,
         "sparse": issparse(table.values),
-        "inputs": _survey(table.select(table.input_names()), min_count),
+        "inputs": _survey(inputs, min_count),
     }
+    if extremes and not issparse(inputs.values):
+        census["inputs"]["extremes"] = np.stack(
+            [
+                np.fmin.reduce(inputs.values, axis=0, initial=np.inf, dtype=float),
+                np.fmax.reduce(inputs.values, axis=0, initial=-np.inf, dtype=float),
+            ]
+        )
     if table.arrays is not None:
         census["channels"] = _moments(table.arrays, min_count)
     if task == "multilabel":
@@ -57,16 +74,30 @@ def _survey(table: Table, min_count: int, keep_unused: bool = False) -> Tree:
         pairs = zip(column.categories, counts.tolist(), strict=True)
         told = {name: count for name, count in pairs if count >= min_count or keep_unused}
         declared = column.categories if min_count == 1 else list(told)
+        twins = twins_of(column)
         text[index] = {
             "counts": told,
             "order": declared if column.declared else [],
-            "twins": has_case_twins(column.categories),
+            "twins": twins[0],
+            "number_twins": twins[1],
         }
-    moments = np.zeros((3, len(table.columns)))
+    notations = {index: c.notation for index, c in enumerate(table.columns) if c.notation}
+    survey = {"names": table.names, "text": text, "notations": notations}
     if by_column is None:
         moments = _moments(values, min_count)
         moments[:, list(text)] = 0
-    return {"names": table.names, "text": text, "moments": moments}
+        return survey | {"moments": moments}
+    sums = _sparse_sums(by_column, min_count)
+    sums[:, list(text)] = 0
+    return survey | {"moments": np.zeros((3, len(table.columns))), "sparse_sums": sums}
+
+
+def _sparse_sums(by_column: csc_array, min_count: int) -> np.ndarray:
+    """By column: how many values are not 0, their sum, and the sum of their squares."""
+    count, values = by_column.shape[1], np.nan_to_num(by_column.data.astype(np.float64))
+    columns = np.repeat(np.arange(count), np.diff(by_column.indptr))
+    sums = np.stack([np.bincount(columns, own, count) for own in (values != 0, values, values**2)])
+    return sums * (sums[0] >= min_count)
 
 
 def _moments(values: np.ndarray, min_count: int) -> np.ndarray:
@@ -120,8 +151,8 @@ def agree_on_schema(censuses: list[Tree]) -> Schema:
     schema.client_names = [named[client] for client in sorted(named)]
     _agree_on_labels(schema, censuses)
     _agree_on_inputs(schema, censuses)
-    if not first["standardize"] or all(census["sparse"] for census in censuses):
-        schema.scale = []
+    if not first["standardize"]:
+        schema.scale, schema.sparse_scale = [], []
     return schema
 
 
@@ -136,13 +167,21 @@ def _agree_on_inputs(schema: Schema, censuses: list[Tree]) -> None:
     surveys = [census["inputs"] for census in censuses]
     moments = [_placed(s["moments"], at) for s, at in zip(surveys, places, strict=True)]
     schema.mean, schema.scale = _mean_and_scale(moments)
+    if all(census["sparse"] for census in censuses):
+        _scale_sparse(schema, surveys, places)
+    elif all("extremes" in survey for survey in surveys):
+        schema.bounds = _bounds(schema, surveys, places)
     most = censuses[0].get("max_categories", MAX_CATEGORIES)
     for index, name in enumerate(names):
         texts = [survey["text"].get(at[index]) for survey, at in zip(surveys, places, strict=True)]
         if not any(texts):
-            schema.columns.append(Column(name))
+            own = (
+                s.get("notations", {}).get(at[index], "")
+                for s, at in zip(surveys, places, strict=True)
+            )
+            schema.columns.append(Column(name, notation=joint_notation(own)))
             continue
-        if numeric := [c for c, own in zip(censuses, moments, strict=True) if own[0, index]]:
+        if numeric := [c for c, found in zip(censuses, moments, strict=True) if found[0, index]]:
             textual = next(c for c, text in zip(censuses, texts, strict=True) if text)
             raise InputError(
                 f"the column '{name}' holds text at {textual['source']}, but numbers at "
@@ -152,6 +191,39 @@ def _agree_on_inputs(schema: Schema, censuses: list[Tree]) -> None:
     if sensitive := censuses[0].get("sensitive"):
         _set_apart(schema, sensitive)
     schema.shape = schema.shape or (sum(map(width, schema.columns)),)
+
+
+def _scale_sparse(schema: Schema, surveys: list[Tree], places: list[list[int]]) -> None:
+    """Rows of values within about −1 and 1, such as bits or tf-idf, stay as they are."""
+    schema.scale = []
+    if not all("sparse_sums" in survey for survey in surveys):  # a site of release 1
+        return
+    pairs = zip(surveys, places, strict=True)
+    count, total, squares = np.sum([_placed(s["sparse_sums"], at) for s, at in pairs], axis=0)
+    typical = np.sqrt(squares / np.maximum(count, 1))
+    if not (typical > 1 + 1e-6).any():
+        return
+    if count.mean() < _DENSE_SHARE * schema.rows:  # centring would fill in the zeros
+        schema.sparse_scale = np.maximum(typical, 1).tolist()
+        return
+    mean = total / schema.rows
+    deviations = squares - total * mean
+    deviations[deviations < 1e-12 * squares] = 0  # what rounding leaves of a constant
+    moments = np.stack([np.full_like(mean, schema.rows), mean, deviations])
+    schema.mean, schema.scale = _mean_and_scale([moments])
+
+
+def _bounds(schema: Schema, surveys: list[Tree], places: list[list[int]]) -> list[list[float]]:
+    """Each column's range and half as much again on both sides.
+
+    The range is rounded to whole standard deviations, so that a schema holds no row's own value.
+    """
+    extremes = np.stack([_placed(s["extremes"], at) for s, at in zip(surveys, places, strict=True)])
+    mean, scale = np.array(schema.mean), np.array(schema.scale)
+    reach = np.stack([mean - extremes[:, 0].min(0), extremes[:, 1].max(0) - mean]) / scale
+    below, above = np.ceil(np.maximum(reach, 1) - 1e-6) * scale
+    margin = (below + above) / 2
+    return np.stack([mean - below - margin, mean + above + margin], axis=1).tolist()
 
 
 def _set_apart(schema: Schema, sensitive: list[str]) -> None:
@@ -165,7 +237,9 @@ def _set_apart(schema: Schema, sensitive: list[str]) -> None:
         raise InputError("data.sensitive leaves no column to predict from.")
     schema.sensitive = [schema.columns[place] for place in dict.fromkeys(places)]
     schema.columns = [schema.columns[place] for place in kept]
-    schema.mean, schema.scale = ([own[at] for at in kept] for own in (schema.mean, schema.scale))
+    for key in ("mean", "scale", "sparse_scale", "bounds"):
+        if own := getattr(schema, key):
+            setattr(schema, key, [own[place] for place in kept])
 
 
 def _agree_on_labels(schema: Schema, censuses: list[Tree]) -> None:
@@ -177,7 +251,9 @@ def _agree_on_labels(schema: Schema, censuses: list[Tree]) -> None:
     elif schema.task == "classification":
         counts = _categories([survey["text"][0] for survey, _ in pairs], None)
         if listed := censuses[0].get("classes"):
-            counts = {name: counts.get(name, 0) for name in listed}
+            found, counts = counts, dict.fromkeys(listed, 0)
+            for place, count in zip(places_among([*found], listed), found.values(), strict=True):
+                counts[listed[place]] += count * (place >= 0)
         schema.outputs, schema.class_counts = list(counts), list(counts.values())
     elif censuses[0]["standardize"]:
         moments = [_placed(survey["moments"], at) for survey, at in pairs]
@@ -237,17 +313,21 @@ def _placed(values: np.ndarray, places: list[int]) -> np.ndarray:
 
 def _categories(texts: list[Tree], most: int | None) -> dict[str, int]:
     """The pooled count of each category, in their agreed order."""
-    names = {name for text in texts for name in text["counts"]}
-    spelt = spellings(names, keep_apart=any(text["twins"] for text in texts))
-    counts: Counter[str] = Counter()
+    written = Counter[str]()
     for text in texts:
-        for name, count in text["counts"].items():
-            counts[spelt[name]] += count
+        written.update(text["counts"])
+    names = set(written)
+    twins = (any(text.get(key) for text in texts) for key in ("twins", "number_twins"))
+    spelt = usual_spellings(written, *twins)
+    counts = Counter[str]()
+    for name, count in written.items():
+        counts[spelt[name]] += count
     order = in_order(counts)
     declared = list(texts[0]["order"])
     if names <= set(declared) and all(list(text["order"]) == declared for text in texts):
         order = [name for name in declared if name in counts]
-    if len(order) == 2:  # so that "yes" is the 1, however the file lists it
+    # So that "yes" is the 1, however the file lists it. Beside 2, the number 1 is no yes.
+    if len(order) == 2 and (are_answers(order) or not all(map(plain_number, order))):
         order.sort(key=lambda name: is_affirmative(name) - is_negative(name))
     kept = set(sorted(order, key=lambda name: -counts[name])[:most])
     return {name: counts[name] for name in order if name in kept}

@@ -1,13 +1,15 @@
 """From a table's inputs to the numbers that a model sees."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-from scipy.sparse import csr_array, hstack
+from scipy.sparse import csr_array, hstack, issparse
 
 from fedlab.base.errors import InputError
 
-from .names import is_negative, recode
+from .names import is_negative
+from .spelling import recode
 from .table import Column, Table, as_categories, require_room
 
 _BLOCK_VALUES = 1 << 21
@@ -22,6 +24,14 @@ def blocks(values: np.ndarray) -> list[slice]:
     """Runs of rows that are small enough to copy in double precision."""
     step = max(1, _BLOCK_VALUES // max(values[:1].size, 1))
     return [slice(start, start + step) for start in range(0, len(values), step)]
+
+
+def divided(table: Table, scale: np.ndarray) -> Table:
+    if not issparse(table.values):
+        return replace(table, values=table.values / scale)
+    rows = csr_array(table.values)
+    values = csr_array((rows.data / scale[rows.indices], rows.indices, rows.indptr), rows.shape)
+    return replace(table, values=values)
 
 
 def encode_arrays(

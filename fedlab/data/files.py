@@ -2,14 +2,11 @@
 
 import inspect
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, field_validator
-from scipy.sparse import csr_array
-from torch import Tensor
 
 from fedlab.base.errors import InputError
 from fedlab.plugins import registry
@@ -21,9 +18,7 @@ from .formats import client_files, format_of, published_split
 from .joining import join
 from .partition import Partitioner
 from .readers.mulan import find_label_file, read_label_names
-from .schema import Schema
-from .source import DataSource
-from .table import Column, Table
+from .table import Column, Table, require_dates_alike
 from .tabular import Names, TableSource
 
 
@@ -44,6 +39,8 @@ class File(TableSource):
     """Mulan's XML list of labels. By default NAME.xml, beside NAME.arff or NAME-train.arff."""
     shape: list[Annotated[int, Field(ge=1)]] | None = Field(None, min_length=3, max_length=3)
     """Channels, height and width: what images are resized to, or how pixel columns fold."""
+    sheet: str | int | None = None
+    """Excel: the sheet's name, or its number from 1. By default the first."""
     separator: str | None = Field(None, pattern='^[^"\r\n]$')
     """CSV: what stands between cells. By default it is found."""
     decimal: Literal[".", ","] | None = None
@@ -74,17 +71,20 @@ class File(TableSource):
     def tables(self, node: Node) -> tuple[Table, Table | None]:
         path, test_path = Path(self.path), Path(self.test_path) if self.test_path else None
         if files := self._client_files():
-            if test_path:
-                raise InputError(f"data.test_path: the clients in {path} hold out their own rows.")
-            return self._joined(files, node), None
-        if path.is_dir() and (parts := published_split(path)):
-            path, test_path = parts[0], test_path or parts[1]
-        train = self._labelled(self.read(path), path, node)
-        test = (
-            self.read(test_path, like=train) if test_path else self._read(path, train, part="test")
-        )
+            train = self._joined(files, node)
+            test = self.read(test_path, like=train) if test_path else None
+        else:
+            if path.is_dir() and (parts := published_split(path)):
+                path, test_path = parts[0], test_path or parts[1]
+            train = self._training_rows(path, node)
+            test = (
+                self.read(test_path, like=train)
+                if test_path
+                else self._read(path, train, part="test")
+            )
         if test is None:
             return train, None
+        require_dates_alike([train, test])
         return train, self._labelled(test, path, node, train.labels)
 
     def read(self, path: Path, like: Table | None = None, **options: Any) -> Table:
@@ -104,15 +104,28 @@ class File(TableSource):
             return None
         options = dict(self) | options
         options["text_columns"] = [*self.categorical, *filter(None, [self.group_column])]
+        options["text_columns"] += options.pop("codes", [])
         if like is not None:
+            options["notations"] = {c.name: c.notation for c in like.columns if c.notation}
             options["text_columns"] += [c.name for c in like.columns if c.categories is not None]
             options["shape"], options["task"] = self.shape or like.input_shape, like.task
         del options["path"]
         table: Table | None = reader(path, **{k: v for k, v in options.items() if k in wanted})
+        if table is not None:
+            table.rows_read = len(table) + sum(table.rows_left_out.values())
+        return table
+
+    def _training_rows(self, path: Path, node: Node) -> Table:
+        table = self._labelled(self.read(path), path, node)
+        are_classes = self.task == "classification" or self.class_names
+        if are_classes and any(column.padded for column in table.select(table.labels).columns):
+            # As numbers, the class 038.9 would lose its zero, and 250.10 would be 250.1.
+            again = self.read(path, codes=table.labels)
+            return self._labelled(again, path, replace(node, notes=[]), table.labels)
         return table
 
     def _reader_settings(self) -> dict[str, Any]:
-        settings = self.model_dump(include={"decimal", "missing", "date_format", "shape"})
+        settings = self.model_dump(include={"decimal", "missing", "date_format", "shape", "sheet"})
         # A user's own reader is kept. Otherwise new rows may come in any format.
         settings["format"] = self.format if ":" in (self.format or "") else None
         settings["header"] = self.header or None
@@ -124,12 +137,18 @@ class File(TableSource):
     def _joined(self, files: dict[str, Path], node: Node) -> Table:
         tables, said = [], replace(node, notes=[])
         for path in files.values():
-            table = self._labelled(self.read(path), path, said)
+            table = self._training_rows(path, said)
             tables.append(table.without([name for name in self.ignore if table.has(name)]))
-        for text in list(dict.fromkeys(said.notes))[:10]:
+        joined, notes = join(tables, self.path), list(dict.fromkeys(said.notes))
+        for text in notes[:10]:
             node.note(text)
+        if len(notes) > 10:
+            node.note(
+                f"There are {len(notes) - 10} more such notes on {self.path}. Of its "
+                f"{joined.rows_read:,} rows, {joined.rows_read - len(joined):,} are left out."
+            )
         origin = np.repeat(np.arange(len(tables), dtype=float), [*map(len, tables)])
-        return join(tables, self.path).with_column(Column(FILE_COLUMN, tuple(files)), origin)
+        return joined.with_column(Column(FILE_COLUMN, tuple(files)), origin)
 
     def _labelled(
         self, table: Table, path: Path, node: Node, labels: list[str] | None = None
@@ -146,6 +165,7 @@ class File(TableSource):
             raise InputError(f"every row of {table.source} misses a label.")
         if missing.any():
             node.note(f"Left out {missing.sum()} rows of {table.source} that miss a label.")
+            table.rows_left_out = table.rows_left_out | {"no label": int(missing.sum())}
         return table.take(np.flatnonzero(~missing))
 
     def _label_names(self, table: Table, path: Path, node: Node) -> list[str]:
@@ -165,35 +185,3 @@ class File(TableSource):
         last = table.columns[-1].name
         node.note(f"Predicting the last column, '{last}'. Set data.label for another.")
         return [last]
-
-
-def read_inputs(rows: Any, schema: Schema, source: DataSource | None = None) -> Tensor | csr_array:
-    """The rows of a file or a data frame, in their order, encoded for a trained model.
-
-    They need no labels. `source` is the run's [data] table, which says how its files are written.
-    """
-    arrays = None if schema.columns else np.empty((0, *schema.shape))
-    like = Table(np.empty((0, len(schema.columns))), schema.columns, arrays=arrays)
-    table = _new_rows(rows, like, source)
-    if not schema.columns and table.arrays is None:  # pixels or features, as columns
-        others = schema.labels + (source._ignored_columns() if source else [])
-        table = replace(table.without([*filter(table.has, others)]), labels=[])
-    return schema.encode_inputs(table)
-
-
-def read_column(rows: Any, name: str, source: DataSource | None = None) -> list[str]:
-    """A column's text, such as an identifier, for each row that `read_inputs` returns."""
-    like = Table(np.empty((0, 1)), [Column(name, ())])
-    return _new_rows(rows, like, source, verbatim=True).texts(name)
-
-
-def _new_rows(rows: Any, like: Table, source: DataSource | None, verbatim: bool = False) -> Table:
-    settings = source._reader_settings() if source else {}
-    if not isinstance(rows, str | PathLike):
-        from .readers.frames import from_frame
-
-        return from_frame(rows, like, settings.get("date_format"), verbatim)
-    if not Path(rows).exists():
-        raise InputError(f"{rows} does not exist. Check the path.")
-    file = File.model_validate(settings | {"name": "file", "path": str(rows)})
-    return file.read(Path(file.path), like, only=like.names, verbatim=verbatim)

@@ -9,10 +9,18 @@ from fedlab.plugins import registry
 
 IMAGE_ENDINGS = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 
-_ALIASES = {"tsv": "csv", "tab": "csv", "pq": "parquet", "svm": "libsvm", "svmlight": "libsvm"}
+_ALIASES = {
+    "tsv": "csv",
+    "tab": "csv",
+    "pq": "parquet",
+    "svm": "libsvm",
+    "svmlight": "libsvm",
+    "xlsm": "xlsx",
+}
 _UNTELLING = {"", "txt", "data", "dat", "train", "test", "t"}
 _SIGNATURES = {
     "parquet": rb"\APAR1",
+    "xlsx": rb"(?s)\APK\x03\x04.*xl/",
     "idx": rb"\A\0\0[\x08-\x0e][\x01-\x08]",
     "arff": rb"(?im)^\s*@attribute\s",
     "libsvm": rb"(?m)^[-+.,\deE]*[ \t]+(qid:\d+ )?\d+:[-+.,\deE]+([ \t]+\d+:|[ \t]*\r?$)",
@@ -31,8 +39,10 @@ def format_of(path: Path, chosen: str | None) -> str:
         return "images"
     if (name := _ALIASES.get(ending(path), ending(path))) in registry.names("reader"):
         return name
-    if name in ("xls", "xlsx", "ods", "zip", "json", "jsonl", "npy", "pkl", "pt"):
-        raise InputError(f"{path}: .{name} files cannot be read. Save the table as CSV or Parquet.")
+    if name in ("xls", "ods", "zip", "json", "jsonl", "npy", "pkl", "pt"):
+        raise InputError(
+            f"{path}: .{name} files cannot be read. Save the table as CSV, .xlsx or Parquet."
+        )
     start = read_start(path)
     text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").replace(b"\r", b"\n")
     found = (n for n, sign in _SIGNATURES.items() if re.search(sign, start if n == "idx" else text))

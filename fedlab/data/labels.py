@@ -8,7 +8,8 @@ from scipy.sparse import issparse
 
 from fedlab.base.errors import InputError
 
-from .names import is_affirmative, is_negative, recode
+from .names import is_affirmative, is_negative
+from .spelling import recode
 from .table import Column, Table, as_categories
 
 MAX_GUESSED_CLASSES = 20

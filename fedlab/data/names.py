@@ -1,8 +1,8 @@
-"""When two spellings name the same column or category, and the order in which names stand."""
+"""Names without their letter case, the words for yes and no, and the order of names."""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -41,22 +41,3 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 def number_name(number: float) -> str:
     return str(int(number)) if number == int(number) else repr(float(number))
-
-
-def has_case_twins(categories: Sequence[str]) -> bool:
-    """Whether the spelling tells some of these apart, as with the genotypes AA and Aa."""
-    return len({folded(name) for name in categories}) < len(categories)
-
-
-def spellings(names: Iterable[str], keep_apart: bool) -> dict[str, str]:
-    """For each name, the one spelling that stands for it and its like."""
-    first: dict[str, str] = {}
-    return {n: n if keep_apart else first.setdefault(folded(n), n) for n in sorted(names)}
-
-
-def recode(codes: np.ndarray, own: Sequence[str], agreed: Sequence[str]) -> np.ndarray:
-    """Positions in `own` as positions in `agreed`, with −1 for missing or unknown."""
-    exact = {name: index for index, name in enumerate(agreed)}
-    alike = {folded(name): index for index, name in enumerate(agreed)}
-    mapping = np.array([exact.get(name, alike.get(folded(name), -1)) for name in own] + [-1])
-    return mapping[np.nan_to_num(codes, nan=-1).astype(np.int64)]

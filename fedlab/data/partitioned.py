@@ -80,10 +80,14 @@ class TableData(PartitionedData):
     schema_settings: dict[str, Any] = field(default_factory=dict)
     """What else the server needs to know to agree on a schema."""
     augment: Callable[[Any, np.ndarray], Any] | None = None
+    central_test: bool = False
+    tells_extremes: bool = False
+    """Only in a simulation: a real site does not send a single row's value."""
 
     def census(self, shard: range) -> Tree:
         own = np.flatnonzero(self.owners[TRAIN] % shard.step == shard.start)
-        census = take_census(self.tables[TRAIN].take(own), self.standardize, self.min_count)
+        rows = self.tables[TRAIN].take(own)
+        census = take_census(rows, self.standardize, self.min_count, self.tells_extremes)
         names = {client: name for client, name in self.client_names.items() if client in shard}
         return census | self.schema_settings | {"clients": names}
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedlab.base.codec import Tree
 
-from .encoding import encode_arrays, encode_dense, encode_sparse
+from .encoding import divided, encode_arrays, encode_dense, encode_sparse
 from .labels import class_numbers, label_matrix
 from .table import Column, Table
 
@@ -46,20 +46,21 @@ class Schema:
     """By client id. Empty if the clients are only numbered."""
     sensitive: list[Column] = field(default_factory=list)
     """The columns that tell a row's groups. They are no inputs."""
+    sparse_scale: list[float] = field(default_factory=list)
+    """For each column of sparse rows that are not centred, what its values are divided by."""
+    bounds: list[list[float]] = field(default_factory=list, compare=False)
+    """For each column, the values below and above which a new one is far from those of training."""
 
     def to_tree(self) -> Tree:
         return vars(self) | {
-            key: [{"name": c.name, "categories": c.categories} for c in getattr(self, key)]
+            key: [_column_tree(column) for column in getattr(self, key)]
             for key in ("columns", "sensitive")
         }
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Schema":
         columns = {
-            key: [
-                Column(c["name"], None if c["categories"] is None else tuple(c["categories"]))
-                for c in tree.get(key, ())
-            ]
+            key: [_column_from(column) for column in tree.get(key, ())]
             for key in ("columns", "sensitive")
         }
         return cls(**{**tree, "shape": tuple(tree["shape"]), **columns})
@@ -77,6 +78,8 @@ class Schema:
         if not self.columns:
             return torch.from_numpy(encode_arrays(table, self.shape, mean, scale))
         table = table.select([column.name for column in self.columns])
+        if self.sparse_scale:
+            table = divided(table, np.array(self.sparse_scale))
         if issparse(table.values) and not self.scale:
             return encode_sparse(table, self.columns, mean)
         encoded = encode_dense(table, self.columns, mean, scale)
@@ -99,3 +102,13 @@ class Schema:
             return values
         values = values.double()
         return values * values.new_tensor(self.target_scale) + values.new_tensor(self.target_mean)
+
+
+def _column_tree(column: Column) -> Tree:
+    tree = {"name": column.name, "categories": column.categories}
+    return tree | ({"notation": column.notation} if column.notation else {})
+
+
+def _column_from(tree: Tree) -> Column:
+    categories = None if tree["categories"] is None else tuple(tree["categories"])
+    return Column(tree["name"], categories, notation=tree.get("notation", ""))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedlab.base.errors import InputError
 
-from .names import recode
+from .spelling import recode
 from .table import Column, Table, as_categories, require_room
 
 

@@ -19,6 +19,9 @@ from .schema import Schema
 class ClientData(ABC):
     """The rows of the clients that a node may be asked about."""
 
+    central_test = False
+    """Whether the test rows belong to no client. Clients then only share the work of scoring."""
+
     @abstractmethod
     def census(self, shard: range) -> Tree:
         """A census of these clients' rows, or {"schema": Schema(...).to_tree()}."""

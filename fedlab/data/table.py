@@ -1,7 +1,7 @@
 """A table as a reader returns it, before any encoding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,10 +11,14 @@ from scipy.sparse import csr_array, hstack, issparse
 from fedlab.base.errors import InputError, suggest
 
 from .names import folded_column, number_name
+from .spelling import has_case_twins, has_number_twins, usual_spellings
 
 MAX_COLUMNS = 1_000_000
 MAX_VALUES = 1 << 30
 """Of dense rows: 4 GiB once they are encoded."""
+
+DAY_FIRST, MONTH_FIRST, DATE = DATES = "day first", "month first", "date"
+"""The notations of a column of dates. The last one shows no order of day and month."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,13 @@ class Column:
     """None for numbers. Otherwise a value is a position in this list."""
     declared: bool = field(default=False, compare=False)
     """Whether the format states the type and the order, so that they are no guess from rows."""
+    notation: str = field(default="", compare=False)
+    """How the file writes these numbers: their decimal mark, one of `DATES`, or "" if unknown."""
+    padded: bool = field(default=False, compare=False)
+    """Whether the file writes these numbers with zeros that a code would need, as in 038.9."""
+    twins: tuple[bool, bool] | None = field(default=None, compare=False)
+    """If several files were joined: whether any one of them tells categories apart by their
+    letter case, and by their zeros."""
 
 
 @dataclass
@@ -46,6 +57,10 @@ class Table:
     """What the reader has to tell the user."""
     lines: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     """Where each row starts in a text file, for errors to name. Empty for other sources."""
+    rows_read: int = 0
+    """How many rows the source had, with those left out. `take` keeps it. 0 if not counted."""
+    rows_left_out: dict[str, int] = field(default_factory=dict)
+    """How many of those were left out, by reason, such as "totals" or "no label"."""
 
     def __len__(self) -> int:
         return self.values.shape[0]
@@ -166,6 +181,51 @@ def as_categories(column: Column, values: np.ndarray) -> tuple[Column, np.ndarra
     numbers = np.unique(values[~np.isnan(values)])
     codes = np.where(np.isnan(values), np.nan, np.searchsorted(numbers, values))
     return Column(column.name, tuple(map(number_name, numbers.tolist()))), codes
+
+
+def twins_of(column: Column) -> tuple[bool, bool]:
+    names = column.categories or ()
+    return column.twins or (has_case_twins(names), has_number_twins(names))
+
+
+def spellings_of(column: Column, codes: np.ndarray) -> dict[str, str]:
+    """For each category, the most common spelling of its value in these rows."""
+    names = column.categories or ()
+    counts = np.bincount(codes[~np.isnan(codes)].astype(int), minlength=len(names))
+    return usual_spellings(dict(zip(names, counts.tolist(), strict=True)), *twins_of(column))
+
+
+def with_one_spelling(column: Column, codes: np.ndarray) -> tuple[Column, np.ndarray]:
+    """For a column that names clients or groups, and so never reaches a schema."""
+    usual = spellings_of(column, codes) if column.categories else {}
+    places = {name: place for place, name in enumerate(dict.fromkeys(usual.values()))}
+    if len(places) == len(usual):
+        return column, codes
+    mapping = np.array([*(places[name] for name in usual.values()), np.nan])
+    return Column(column.name, tuple(places)), mapping[np.nan_to_num(codes, nan=-1).astype(int)]
+
+
+def require_dates_alike(tables: Sequence[Table]) -> None:
+    """Numbers in place of dates would be taken for days since 1970."""
+    dated = {c.name: table for table in tables for c in table.columns if c.notation in DATES}
+    for table in tables if dated else ():
+        for name, at in zip(dated, find_names([*dated], table.names), strict=True):
+            if at < 0 or table.columns[at].notation in DATES or table.columns[at].categories:
+                continue
+            if not np.isnan(table.values_at(at)).all():
+                raise InputError(
+                    f"the column '{name}' holds dates in {dated[name].source}, but numbers in "
+                    f"{table.source}, perhaps a spreadsheet's serial dates. Write them like "
+                    "2024-12-31."
+                )
+
+
+def joint_notation(notations: Iterable[str]) -> str:
+    """The one that all files use, as far as they show any."""
+    shown = set(notations) - {""}
+    if len(shown - {DATE}) == 1:
+        return (shown - {DATE}).pop()
+    return DATE if shown & {*DATES} else ""
 
 
 def require_room(shape: Sequence[int], source: object) -> None:

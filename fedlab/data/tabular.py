@@ -12,7 +12,7 @@ from fedlab.base.randomness import generator
 from fedlab.protocol.workload import Node
 
 from . import splits
-from .assignment import FILE_COLUMN, assign_clients, identifiers, natural_owners
+from .assignment import FILE_COLUMN, assign_clients, identifiers, known_owners, natural_owners
 from .augment import crop_and_flip
 from .census import MAX_CATEGORIES, agree_on_schema, take_census
 from .labels import look_like_classes, task_of, with_classes
@@ -20,7 +20,7 @@ from .partition import Partitioner, rows_by_value
 from .partitioned import TableData
 from .schema import Schema
 from .source import ClientData, DataSource
-from .table import Table, as_categories
+from .table import Table, as_categories, spellings_of, with_one_spelling
 
 Names = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 
@@ -192,10 +192,14 @@ class TableSource(DataSource):
         if self.validation_fraction and owners is None and not len(rows[splits.VALIDATION]):
             node.note("No rows are left for validation. Raise data.validation_fraction.")
         known: list[np.ndarray | None] = [None if owners is None else owners[own] for own in rows]
-        if test is not None:
+        central_test = False
+        if test is not None and owners is not None and node.simulated:
+            by_column = None if FILE_COLUMN in table.names else column
+            known[splits.TEST] = known_owners(test, by_column, [*names.values()])
+            if central_test := known[splits.TEST] is None:
+                node.note(f"{test.source} is a central test set: its rows count for no client.")
+        elif test is not None:
             known[splits.TEST] = None
-            if column and not apart and test.has(column):
-                known[splits.TEST] = natural_owners(test, column, [*names.values()])[0]
         left_out = identifiers(tables[splits.TRAIN], known[splits.TRAIN] if apart else None)
         tables[splits.TRAIN] = tables[splits.TRAIN].without(left_out)
         self._tell_of_columns(tables[splits.TRAIN], left_out, node)
@@ -204,15 +208,20 @@ class TableSource(DataSource):
                 "data.crop and data.flip need images. For pixel columns set data.shape."
             )
         augment = partial(crop_and_flip, crop=self.crop, flip=self.flip)
+        dealt = assign_clients(tables, known, clients, generator(seed, "partition"))
+        if central_test:  # in turn, so that no personal model is scored on its own mix of classes
+            dealt[splits.TEST] = np.resize(np.unique(dealt[splits.TEST]), len(dealt[splits.TEST]))
         return TableData(
             tables=tables,
-            owners=assign_clients(tables, known, clients, generator(seed, "partition")),
+            owners=dealt,
             count=clients.count,
             client_names=names,
             overlapping=clients.overlapping and owners is None,
             standardize=self.standardize,
             schema_settings=self._schema_settings(left_out),
             augment=augment if self.crop or self.flip else None,
+            central_test=central_test,
+            tells_extremes=node.simulated,
         )
 
     def _schema_settings(self, left_out: list[str]) -> dict[str, Any]:
@@ -230,7 +239,7 @@ class TableSource(DataSource):
         fractions = self.validation_fraction, self.test_fraction * needs_test
         keys = np.zeros(len(table))
         if name := self.group_column or self.date_column:
-            column, keys = table.column(name)
+            column, keys = with_one_spelling(*table.column(name))
             if self.date_column and column.categories:
                 raise InputError(
                     f"data.date_column: '{name}' of {table.source} holds text that is not read as "
@@ -295,8 +304,17 @@ class TableSource(DataSource):
         for name in left_out:
             node.note(f"Left out the column '{name}': it differs in nearly every row.")
         inputs = set(train.input_names())
-        for column in train.columns:
-            if column.name in inputs and len(column.categories or ()) > self.max_categories:
+        for index, column in enumerate(train.columns):
+            count = len(column.categories or ())
+            if count < 2 or (count == 2 and column.declared):  # as the many bits of sparse ARFF
+                continue
+            usual = spellings_of(column, train.values_at(index))
+            if other := next((name for name in usual if usual[name] != name), None):
+                node.note(
+                    f"In '{column.name}', spellings such as '{other}' and '{usual[other]}' "
+                    "count as one."
+                )
+            if column.name in inputs and len({*usual.values()}) > self.max_categories:
                 node.note(
                     f"The column '{column.name}' keeps at most its {self.max_categories} most "
                     "frequent values. Raise data.max_categories for more."

@@ -11,8 +11,9 @@ from scipy.sparse import issparse
 
 from fedlab.base.errors import reading
 from fedlab.core import InputError, Table
-from fedlab.data.names import number_name, recode
+from fedlab.data.names import number_name
 from fedlab.data.rows import unit_rows
+from fedlab.data.spelling import recode
 from fedlab.protocol.config import load_experiment
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.workloads.bandit import exploration

@@ -1,7 +1,8 @@
 """The model that a supervised run has learnt, applied to rows."""
 
 import shlex
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedlab.core import InputError, SupervisedExperiment, suggest
-from fedlab.data.files import read_column, read_inputs
+from fedlab.data.new_rows import read_column, read_inputs
 from fedlab.data.rows import select
 from fedlab.protocol.config import load_experiment
 from fedlab.protocol.run_folder import RunFolder
@@ -69,14 +70,30 @@ def predict(
 
     The rows need the columns that the model was trained on, but no label. `client` picks a
     personal model, by name or number. `keep` names columns to copy, such as an identifier.
+    Unknown categories, values far outside those of training and guesses about the file each give
+    a `UserWarning`.
     """
+    notes = list[str]()
+    frame = predictions(folder, rows, client, keep, notes.append)
+    for text in notes:
+        warnings.warn(text, stacklevel=2)
+    return frame
+
+
+def predictions(
+    folder: str | PathLike[str],
+    rows: "str | PathLike[str] | DataFrame",
+    client: str | int | None,
+    keep: Sequence[str],
+    warn: Callable[[str], None],
+) -> "DataFrame":
     from pandas import DataFrame
 
     trained = Trained(folder)
     chosen, schema, source = trained.client_named(client), trained.schema, trained.experiment.data
-    outputs = trained.outputs(read_inputs(rows, schema, source), chosen)
+    outputs = trained.outputs(read_inputs(rows, schema, source, warn), chosen)
     columns = trained.task.predictions(outputs, schema)
     names = [keep] if isinstance(keep, str) else keep
     # A regression's prediction has the name of its target, which may be kept too.
-    kept = {n + " (given)" * (n in columns): read_column(rows, n, source) for n in names}
+    kept = {n + " (given)" * (n in columns): read_column(rows, n, source, schema) for n in names}
     return DataFrame(kept | columns, index=rows.index if isinstance(rows, DataFrame) else None)

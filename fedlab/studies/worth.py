@@ -249,6 +249,8 @@ def _sites(runs: Sequence[dict[str, Trained]], metric: str) -> list[Site]:
             key: torch.cat([own[key] for own in tested.values()]) for key in (*ARMS, "targets")
         }
         listed = {site: own for site, own in tested.items() if site < MAX_SITES}
+        if data.central_test:
+            listed = {}
         for site, own in (listed | {_ALL: joined}).items():
             found = {arm: score(task, own[arm], own["targets"], metric) for arm in ARMS}
             scores[site].append(found | {gap: found[a] - found[b] for gap, (a, b) in _GAPS.items()})

@@ -42,8 +42,12 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
     With early stopping, `state["best"]` holds the best model so far, its round and scores.
     """
 
+    _central_test = False
+
     def agree(self, descriptions: list[Tree]) -> Tree:
         validators = sorted(client for node in descriptions for client in node["validators"])
+        # Not part of what is agreed, which a resumed run must find unchanged.
+        self._central_test = any(node.get("central_test") for node in descriptions)
         return super().agree(descriptions) | {"validators": validators}
 
     def prepare(self, agreed: Tree) -> None:
@@ -86,7 +90,11 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
         withheld = Scores.of(reply.metrics).withheld
         self._withheld |= bool(withheld)
         self._scored_rows = reply.weight
-        return super().scores(reply) | self._scorer.pooled(reply.total, withheld)
+        scores = super().scores(reply) | self._scorer.pooled(reply.total, withheld)
+        if not self._central_test:
+            return scores
+        by_client = ("client_mean_test_", "client_mean_global_test_")
+        return {name: value for name, value in scores.items() if not name.startswith(by_client)}
 
     def model(self, state: Tree) -> Mapping[str, Tensor]:
         return super().model(state.get("best", state))
@@ -109,7 +117,8 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
                 )
         elif self.experiment.metrics:
             federation.note("The metrics need test rows. Set data.test_fraction=0.2.")
-        if self._testers and self.experiment.evaluation.by_client != "none":
+        by_client = self.experiment.evaluation.by_client != "none" and not self._central_test
+        if self._testers and by_client:
             clients = self._score_each(model, federation)
             write_atomically(folder / CLIENTS_FILE, json.dumps(clients).encode())
         if self._withheld:

@@ -3,6 +3,7 @@
 NAMES = {
     "reader": {
         "csv": ".delimited:read_csv",
+        "xlsx": ".sheets:read_xlsx",
         "parquet": ".frames:read_parquet",
         "libsvm": ".libsvm:read_libsvm",
         "images": ".images:read_images",

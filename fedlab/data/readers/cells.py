@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..names import folded, is_affirmative, is_negative
-from ..table import Column
-from .dates import read_dates
+from ..table import DATE, Column
+from .dates import read_dates, with_short_year
 
 MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
 # Among text these may be meant; among numbers they cannot be.
@@ -19,6 +19,7 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:(?:,\d\d)*,\d{3}|(?:[, '’]\d{3})+)
 _DRESSED = re.compile(
     r"(\()?([+-]?)(?:[$€£¥] ?)?([+-]?[\d.,][\d.,'’ eE+-]{0,40}?) ?([$€£¥%]?)(?(1)\))"
 )
+_PADDED = re.compile(r"-?(?:0\d[\d.]*|\d+\.\d+0)")
 _ASCII = str.maketrans("−–－．，０１２３４５６７８９\xa0\u202f\u2009", "---.,0123456789   ")
 _SWAPPED = str.maketrans(".,", ",.")
 
@@ -92,9 +93,27 @@ class Cells:
                 )
         return {mark: self.spread(values) for mark, values in readings.items()}
 
-    def dates(self, date_format: str | None) -> np.ndarray | None:
-        days = read_dates(self.texts, date_format, self.error)
-        return None if days is None else self.spread(days)
+    def are_padded(self) -> bool:
+        """Whether numbers are written with zeros before them, or after a fraction."""
+        return any(map(_PADDED.fullmatch, self.texts))
+
+    def dates(
+        self, date_format: str | None, usual: str, note: Callable[[str], None]
+    ) -> tuple[Column, np.ndarray] | None:
+        """`usual` is the notation of the training rows, if these are other rows."""
+        if (found := read_dates(self.texts, date_format, usual, self.error)) is None:
+            return None
+        days, notation = found
+        if len({usual, notation} - {"", ".", ",", DATE}) > 1:
+            note(f"'{self.name}' is read with the {notation}, but training had the {usual}.")
+        if short := with_short_year(self.texts, date_format):
+            latest = max(short, key=days.__getitem__)
+            note(
+                f"'{self.name}' has two-digit years, and the latest, '{self.texts[latest]}', is "
+                f"read as {np.datetime64(int(days[latest] // 1), 'D')}. If that is the wrong "
+                "century, write the years with four digits."
+            )
+        return Column(self.name, notation=notation), self.spread(days)
 
     def _dressed_numbers(self) -> dict[str, np.ndarray]:
         blank = np.array([text.casefold() in _NO_NUMBER for text in self.texts])

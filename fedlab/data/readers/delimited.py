@@ -1,30 +1,55 @@
 """CSV, TSV and their kin, as spreadsheets and people save them."""
 
 import csv
-import math
-import sys
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedlab.base.errors import InputError
 from fedlab.base.text import lines_of, read_rows_text
 
-from ..table import MAX_COLUMNS, Column, Table, find_names, unread
-from .cells import MISSING, CellError, Cells, number
-from .dialect import SEPARATORS, find_separator, stated_separator
+from ..table import Column, Table, find_names, joint_notation, unread
+from .cells import MISSING, CellError, Cells
+from .dialect import SEPARATORS, find_separator, spaced, stated_separator
+from .header import Record, filled, read_header
+from .totals import Coded, find_totals, numbers_of
 
 MAX_CELLS = 1 << 28
 
-Record = tuple[int, list[str]]
-"""A line number and the cells that start on that line."""
-
 _SAMPLE = 60
+_LEFT_OUT = {
+    "empty": "without any value",
+    "repeated header": "with the header again",
+    "totals": "with totals",
+    "count": "with the counts of rows and columns",
+    "text below": "with text below the table",
+}
+
+
+@dataclass
+class _Remarks:
+    """What the user is told about a file."""
+
+    notes: list[str] = field(default_factory=list)
+    left_out: dict[str, list[int]] = field(default_factory=dict)
+    """The lines that are no rows, by reason."""
+    empty_rows: list[int] = field(default_factory=list)
+    """The lines that are rows, though they hold nothing."""
+
+    def leave_out(self, reason: str, *lines: int) -> None:
+        if lines:
+            self.left_out.setdefault(reason, []).extend(lines)
+
+    def sentences(self) -> list[str]:
+        gone = [f"Left out {_some(at)}, {_LEFT_OUT[why]}." for why, at in self.left_out.items()]
+        if self.empty_rows:
+            gone.append(f"Every value is missing in {_some(self.empty_rows)}.")
+        return self.notes + gone
 
 
 def read_csv(
@@ -39,86 +64,189 @@ def read_csv(
     header: bool | None = None,
     missing: Sequence[str] | None = None,
     date_format: str | None = None,
+    notations: Mapping[str, str] | None = None,
+    every_row: bool = False,
 ) -> Table:
-    """CSV or TSV. The separator, the decimal mark and the header are found from the content."""
-    text, notes = read_rows_text(path), list[str]()
+    """CSV or TSV. The separator, the decimal mark and the header are found from the content.
+
+    `notations` are those of the training rows' columns, for cells that could be read two ways.
+    With `every_row`, empty rows and totals stay.
+    """
+    text = read_rows_text(path)
     first = next(lines_of(text), "").removesuffix("\n")
     if (stated := stated_separator(first)) is not None:
         text = text[len(first) :]
-    separator = separator or stated or find_separator(text, _SAMPLE)
+    return parse_table(
+        text,
+        path,
+        separator or stated or find_separator(text, _SAMPLE),
+        text_columns=text_columns,
+        ignore=ignore,
+        only=only,
+        verbatim=verbatim,
+        decimal=decimal,
+        header=header,
+        missing=missing,
+        date_format=date_format,
+        notations=notations or {},
+        every_row=every_row,
+    )
+
+
+def parse_table(
+    text: str,
+    path: Path,
+    separator: str,
+    *,
+    text_columns: Sequence[str],
+    ignore: Sequence[str],
+    only: Sequence[str],
+    verbatim: bool,
+    decimal: str | None,
+    header: bool | None,
+    missing: Sequence[str] | None,
+    date_format: str | None,
+    notations: Mapping[str, str],
+    every_row: bool,
+) -> Table:
+    remarks = _Remarks()
+    notes = remarks.notes
     try:
-        names, start = _read_header(list(islice(_records(text, separator), _SAMPLE)), header, notes)
-        lines, body = _clean_body(text, start, separator, names, notes)
+        sample = list(islice(_records(text, separator), _SAMPLE))
+        names, start = read_header(sample, header, only if every_row else (), notes)
+        found, body = _clean_body(text, start, separator, names, every_row, remarks)
     except CellError as error:
         raise InputError(f"{path}, line {error.row}: {error}.") from None
-    del text
-    cells = _parse_body(body, separator, len(names))
+    lines, cells = np.array(found, np.int64), _parse_body(body, separator, len(names))
     del body
+    if len(gone := _rows_that_are_no_data(cells, lines, every_row, remarks)):
+        lines, cells = np.delete(lines, gone), [_without(column, gone) for column in cells]
     for index, name in enumerate(names):
-        if not name and _filled(cells[index][0].to_pylist()):
+        if not name and filled(cells[index][0]):
             if index:
                 names[index] = f"column{index + 1}"
             else:  # the row numbers that pandas and R write
                 notes.append("Left out the first column, which has no name.")
     kept = [index for index, name in enumerate(names) if name]
     as_text, skipped = set(find_names(text_columns, names)), unread(names, ignore, only)
+    usual = dict(zip(find_names([*notations], names), notations.values(), strict=True))
     missing = () if verbatim else MISSING if missing is None else missing
     columns, values = [], np.empty((len(lines), len(kept)), order="F")
-    marks, unclear = set[str](), []
+    unclear = []
     try:
         for place, index in enumerate(kept):
             if index in skipped:
                 columns.append(Column(names[index]))
                 values[:, place] = np.nan
                 continue
-            texts, rows = cells[index]
-            own = Cells.of(names[index], texts.to_pylist(), rows, missing, verbatim)
-            column, readings = _read_column(own, index in as_text, date_format, notes)
+            own = Cells.of(names[index], *cells[index], missing, verbatim)
+            column, readings = _read_column(
+                own, index in as_text, date_format, usual.get(index, ""), notes
+            )
             columns.append(column)
-            values[:, place] = next(iter(readings.values()))
-            if len(readings) == 1:
-                marks |= readings.keys() - {""}
-            elif not np.array_equal(readings["."], readings[","], equal_nan=True):
+            values[:, place] = readings[0]
+            if len(readings) > 1 and not np.array_equal(*readings, equal_nan=True):
                 unclear.append((place, own, readings))
+        seen = {column.notation for column in columns} & {".", ","}
+        trained = joint_notation(mark for mark in notations.values() if mark in (".", ","))
         for place, own, readings in unclear:
-            values[:, place] = readings[decimal or _decimal_mark(own, marks, separator)]
+            mark = decimal or _decimal_mark(own, seen, trained, separator, notes)
+            values[:, place] = readings[".,".index(mark)]
+            columns[place] = replace(columns[place], notation=mark)
     except CellError as error:
         raise InputError(f"{path}, line {lines[error.row]}: {error}.") from None
-    notes = [f"{path.name}: {note}" for note in notes]
-    return Table(values, columns, source=str(path), notes=notes, lines=np.array(lines, np.int64))
+    return Table(
+        values,
+        columns,
+        source=str(path),
+        notes=[f"{path.name}: {note}" for note in remarks.sentences()],
+        lines=lines,
+        rows_left_out={reason: len(own) for reason, own in remarks.left_out.items()},
+    )
 
 
 def _read_column(
-    cells: Cells, as_text: bool, date_format: str | None, notes: list[str]
-) -> tuple[Column, dict[str, np.ndarray]]:
-    """The column, and its values by decimal mark; by "" where they show none."""
+    cells: Cells, as_text: bool, date_format: str | None, usual: str, notes: list[str]
+) -> tuple[Column, list[np.ndarray]]:
+    """The column and its values: twice if both a decimal point and a decimal comma fit."""
     if not as_text:
         if readings := cells.numbers():
-            shows_mark = any("." in text or "," in text for text in cells.texts)
-            return Column(cells.name), readings if shows_mark else {"": readings["."]}
-        if (days := cells.dates(date_format)) is not None:
-            return Column(cells.name), {"": days}
+            shows_mark = len(readings) == 1 and any("." in t or "," in t for t in cells.texts)
+            mark = next(iter(readings)) if shows_mark else ""
+            return Column(cells.name, notation=mark, padded=cells.are_padded()), [
+                *readings.values()
+            ]
+        if dates := cells.dates(date_format, usual, notes.append):
+            return dates[0], [dates[1]]
     column, codes = cells.categories(notes.append)
-    return column, {"": codes}
+    return column, [codes]
 
 
-def _decimal_mark(cells: Cells, seen: set[str], separator: str) -> str:
-    """For a column of numbers such as 1.234, the mark that the rest of the file uses."""
+def _decimal_mark(
+    cells: Cells, seen: set[str], trained: str, separator: str, notes: list[str]
+) -> str:
+    """For numbers such as 1.234, the mark of the rest of the file, or else that of training."""
     if len(seen) == 1:
         return next(iter(seen))
-    if not seen and separator != ";" and not any("," in text for text in cells.texts):
+    example = next(index for index, text in enumerate(cells.texts) if "." in text or "," in text)
+    plain = not seen and separator != ";" and not any("," in text for text in cells.texts)
+    if trained and not (plain and trained == "."):
+        notes.append(
+            f"In '{cells.name}', numbers such as '{cells.texts[example]}' are read with the "
+            f'decimal mark of training, "{trained}".'
+        )
+        return trained
+    if plain:
         return "."
     raise cells.error(
-        next(index for index, text in enumerate(cells.texts) if "." in text or "," in text),
-        ', whose mark may set off decimals or thousands. Set data.decimal to "." or ","',
+        example, ', whose mark may set off decimals or thousands. Set data.decimal to "." or ","'
     )
+
+
+def _rows_that_are_no_data(
+    cells: list[Coded], lines: np.ndarray, every_row: bool, remarks: _Remarks
+) -> list[int]:
+    below = [] if every_row else _text_below(cells)
+    above = [(texts, codes[: len(lines) - len(below)]) for texts, codes in cells]
+    totals, doubtful = find_totals(above, lambda: numbers_of(above))
+    if kept := totals if every_row else doubtful:
+        remarks.notes.append(f"Kept {_some(lines[kept].tolist())}, which may hold totals.")
+    if every_row:
+        return []
+    first = [texts[codes[0]].strip() for texts, codes in cells] if len(lines) > 10 else []
+    counts = [0] if first in ([str(len(lines) - 1), "1"], [str(len(lines) - 1), "2"]) else []
+    for reason, rows in (("count", counts), ("totals", totals), ("text below", below)):
+        remarks.leave_out(reason, *lines[rows].tolist())
+    return counts + totals + below
+
+
+def _text_below(cells: list[Coded]) -> list[int]:
+    """The last rows, if each is only a remark in the first cell, as a spreadsheet saves it."""
+    (texts, codes), rows = cells[0], list[int]()
+    for row in range(len(codes) - 1, max(len(codes) - 10, 1), -1):
+        alone = len(cells) > 1 and not filled([own[at[row]] for own, at in cells[1:]])
+        if not (alone and " " in texts[codes[row]].strip() and (codes == codes[row]).sum() == 1):
+            break
+        rows.insert(0, row)
+    return rows
+
+
+def _without(column: Coded, rows: list[int]) -> Coded:
+    used, codes = np.unique(np.delete(column[1], rows), return_inverse=True)
+    return [column[0][index] for index in used], codes
+
+
+def _some(lines: list[int]) -> str:
+    if len(lines) == 1:
+        return f"line {lines[0]}"
+    return f"{len(lines):,} lines ({', '.join(map(str, lines[:3]))}{', ...' * (len(lines) > 3)})"
 
 
 def _split(line: int, row: str, below: Iterator[tuple[int, str]], separator: str) -> list[str]:
     """The cells of a row. A quoted cell may take further lines from `below`."""
     lines: Iterator[str] = chain([row], (more for _, more in below))
     if separator == " ":
-        lines = (own.strip() + "\n" for own in lines)
+        lines = map(spaced, lines)
     try:
         return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
@@ -127,96 +255,40 @@ def _split(line: int, row: str, below: Iterator[tuple[int, str]], separator: str
 
 def _records(text: str, separator: str) -> Iterator[Record]:
     for line, row in (numbered := enumerate(lines_of(text), 1)):
-        if _filled(cells := _split(line, row, numbered, separator)):
+        if filled(cells := _split(line, row, numbered, separator)):
             yield line, cells
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _numeric(cells: list[str]) -> list[bool]:
-    return [any(not math.isnan(number(cell.strip(), mark)) for mark in ".,") for cell in cells]
-
-
-def _read_header(
-    sample: list[Record], header: bool | None, notes: list[str]
-) -> tuple[list[str], int]:
-    """The names of the columns, and the line of the first row."""
-    if not sample:
-        raise CellError(1, "the file is empty")
-    if len(sample[0][1]) > MAX_COLUMNS:
-        raise CellError(sample[0][0], f"there are more than {MAX_COLUMNS} columns")
-    start = 0
-    while start + 1 < len(sample) and _is_title(sample[start][1], sample[start + 1 :], header):
-        start += 1
-    (line, first), rest = sample[start], sample[start + 1 :]
-    names = [" ".join(cell.split()) for cell in first]
-    if header is None and not (header := not rest or _is_header(names, rest)):
-        notes.append("It seems to have no header: its columns are column1, column2 and so on.")
-    if not header:
-        return [f"column{index + 1}" for index in range(len(first))], line
-    if start:
-        notes.append(f"Took line {line} for the header, and what is above it for a title.")
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise CellError(line, f"two columns are named '{twice[0][:40]}'. Rename one")
-    return names, rest[0][0] if rest else sys.maxsize
-
-
-def _is_title(cells: list[str], below: list[Record], header: bool | None) -> bool:
-    """Whether a line has too few cells to be the header or the first row."""
-    filled, fullest = _filled(cells), max(_filled(row) for _, row in below)
-    if filled == 1 < fullest:
-        return header is not False or len(cells) == 1
-    if header is False:
-        return False
-    wordy = [row for _, row in below[:10] if _filled(row) == fullest and not any(_numeric(row))]
-    return (
-        filled < fullest - (not cells[0].strip())
-        and bool(wordy)
-        and (filled <= fullest / 2 or any(any(_numeric(row)) for _, row in below[-3:]))
-    )
-
-
-def _is_header(names: list[str], rows: list[Record]) -> bool:
-    """It is one unless its cells recur below, or it has numbers wherever the rows below do."""
-    others = [row for _, cells in rows if (row := [cell.strip() for cell in cells]) != names]
-    columns = zip(names, *(row for row in others if len(row) == len(names)), strict=True)
-    recurring = [name in below for name, *below in columns if name and not name.isdigit()]
-    if sum(recurring) > len(names) / 2:
-        return False
-    numeric = _numeric(names)
-    counted = [name for name, is_number in zip(names, numeric, strict=True) if is_number]
-    if not counted or (len(counted) > 2 and counted == [*map(str, range(len(counted)))]):
-        return True
-    below = _numeric(rows[0][1])
-    return any(
-        under and not own and name.casefold() not in MISSING
-        for name, own, under in zip(names, numeric, below, strict=False)
-    )
-
-
 def _clean_body(
-    text: str, start: int, separator: str, names: list[str], notes: list[str]
+    text: str, start: int, separator: str, names: list[str], every_row: bool, remarks: _Remarks
 ) -> tuple[array, bytearray]:
     """Each row's line, and the rows as strict CSV.
 
     Arrow counts no lines, takes no ragged row or space before a quote, and lets an unclosed quote
     pass. So any line that is not plainly a row is checked and written anew.
     """
-    width, lines, body, last = len(names), array("i"), bytearray(b"\n"), ("", 0)
+    width, lines, body = len(names), array("i"), bytearray(b"\n")
     named = max((index + 1 for index, name in enumerate(names) if name), default=0)
     mark, longest = _arrow_separator(separator), csv.field_size_limit()
+    header, long_cells = [*map(_heading, names)], list[tuple[int, int]]()
+    suspects = {"", *header}
     footer: CellError | None = None
-    numbered = islice(enumerate(lines_of(text), 1), start - 1, None)
+    end = len(text.rstrip("\n"))
+    numbered = islice(enumerate(lines_of(text[:end] + "\n"), 1), start - 1, None)
     for line, row in numbered:
-        first = row.partition(separator)[0].strip()
+        first = row.partition(separator)[0].strip().casefold().removeprefix("\ufeff")
         plain = mark == separator and '"' not in row and len(row) < longest
-        if not plain or row.count(separator) != width - 1 or first in ("", names[0]):
+        if not plain or row.count(separator) != width - 1 or first in suspects:
             cells = [cell.strip() for cell in _split(line, row, numbered, separator)]
-            if not any(cells):
+            if span := _swallowed_lines(cells, separator, width):
+                long_cells.append((line, line + span))
+            # An empty line is a row only in a table of one column.
+            is_row = width == 1 or separator in row.strip(" ")
+            if not any(cells) and not (every_row and is_row and not footer):
+                if is_row or every_row:
+                    remarks.leave_out("empty", line)
                 continue
-            if len(cells) < named or any(cells[width:]):
+            if any(cells) and (len(cells) < named or any(cells[width:])):
                 problem = CellError(
                     line,
                     f"the row has {len(cells)} cells, but there are {width} columns. "
@@ -225,34 +297,56 @@ def _clean_body(
                 if len(cells) > 1:
                     raise problem
                 footer = footer or problem
+                remarks.leave_out("text below", line)
                 continue
-            if (cells := (cells + [""] * width)[:width]) == names and not footer:
-                continue  # files that were joined repeat their header
-            first, row = (
-                cells[0],
-                mark.join(['"' + c.replace('"', '""') + '"' for c in cells]) + "\n",
-            )
+            cells = (cells + [""] * width)[:width]
+            if not footer and _repeats(header, cells, line):  # as files that were joined do
+                remarks.leave_out("repeated header", line)
+                continue
+            if not any(cells):
+                remarks.empty_rows.append(line)
+            row = mark.join(['"' + cell.replace('"', '""') + '"' for cell in cells]) + "\n"
         if footer:
             raise footer
         if len(lines) * width > MAX_CELLS:
             raise CellError(line, f"the file is past the limit of {MAX_CELLS:,} cells")
-        last = first, len(body)
         body += row.encode()
         lines.append(line)
-    if footer:
-        notes.append(f"Left out the text below the table, from line {footer.row}.")
-    if last[0].casefold().rstrip(":") in ("total", "totals", "sum"):
-        notes.append(f"Left out the totals in line {lines.pop()}.")
-        del body[last[1] :]
+    if long_cells:
+        opens, closes = max(long_cells, key=lambda span: span[1] - span[0])
+        remarks.notes.append(
+            f"A quoted cell runs from line {opens} to line {closes}, so these lines are one row"
+            + (f", and {len(long_cells) - 1} more rows are like it" if len(long_cells) > 1 else "")
+            + ". If the quote is a stray one, remove it."
+        )
     return lines, body
+
+
+def _swallowed_lines(cells: list[str], separator: str, width: int) -> int:
+    """How many more lines a row takes, if they are many or could be rows themselves."""
+    broken = [cell for cell in cells if "\n" in cell]
+    span = sum(cell.count("\n") for cell in broken)
+    return span if span > 2 or any(cell.count(separator) >= width - 1 for cell in broken) else 0
+
+
+def _heading(cell: str) -> str:
+    return " ".join(cell.casefold().strip('\ufeff"').split())
+
+
+def _repeats(header: list[str], cells: list[str], line: int) -> bool:
+    if _heading(cells[0]) not in header:
+        return False
+    own = [*map(_heading, cells)]
+    if own != header and Counter(own) == Counter(header):
+        raise CellError(line, "the header comes again in another order. Give all rows one order")
+    return own == header
 
 
 def _arrow_separator(separator: str) -> str:
     return separator if separator in SEPARATORS else ","
 
 
-def _parse_body(body: bytearray, separator: str, width: int) -> list[tuple[Any, np.ndarray]]:
-    """Each column's distinct cells as an Arrow array, and each row's position among them."""
+def _parse_body(body: bytearray, separator: str, width: int) -> list[Coded]:
     import pyarrow as pa
     from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
@@ -266,4 +360,5 @@ def _parse_body(body: bytearray, separator: str, width: int) -> list[tuple[Any, 
         pa.system_memory_pool(),  # Arrow's own pool would keep its memory from NumPy
     )
     coded = (column.chunk(0) for column in table.combine_chunks(pa.system_memory_pool()).columns)
-    return [(own.dictionary, np.from_dlpack(own.indices)) for own in coded]  # to_numpy loads pandas
+    # to_numpy would load pandas.
+    return [(own.dictionary.to_pylist(), np.from_dlpack(own.indices)) for own in coded]

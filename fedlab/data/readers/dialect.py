@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from contextlib import suppress
+from itertools import islice
 
 from fedlab.base.text import lines_of
 
@@ -11,6 +12,14 @@ SEPARATORS = "\t;,|"
 
 _STATED = re.compile(r' *"?sep=([^"]?)"?[,;\t ]*', re.IGNORECASE)
 _SPACED = re.compile(r"\d+ +\d+\s|[^\s,;|]+ +[^\s,;|]+ +-?\d+,\d+$")  # as in "a b 0,5"
+_TWO_NUMBERS = re.compile(r"(?:^|[\t ])-?[\d.]+ +(?!\d{3}\b)-?[\d.]+(?:\s|$)")
+
+
+def spaced(line: str) -> str:
+    """A line whose cells stand apart by any white space, with spaces alone outside quotes."""
+    if "\t" in line:
+        line = re.sub(r'("[^"]*")|\t', lambda match: match[1] or " ", line)
+    return line.strip() + "\n"
 
 
 def stated_separator(line: str) -> str | None:
@@ -38,11 +47,16 @@ def find_separator(text: str, rows: int, ragged: bool = False) -> str:
     best = max(SEPARATORS, key=agreement)
     if ragged:
         return best if agreement(best) >= 1 / 2 else " "
-    return " " if not agreement(best) and agreement(" ") == 1 else best
+    if agreement(best) and best != "\t":
+        return best
+    # Tabs may be only some of the white space between columns.
+    lines = islice(filter(str.strip, lines_of(text)), rows)
+    mixed = agreement(best) < 1 or any(_TWO_NUMBERS.search(line[:1000]) for line in lines)
+    return " " if mixed and agreement(" ") == 1 else best
 
 
 def _widths(text: str, separator: str, rows: int) -> list[int]:
-    lines = (line.strip() + "\n" if separator == " " else line for line in lines_of(text))
+    lines = (spaced(line) if separator == " " else line for line in lines_of(text))
     widths = list[int]()
     with suppress(csv.Error):  # under a wrong separator, a quote may open a huge cell
         for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True):

@@ -1,6 +1,6 @@
 """Typed tables: Parquet files and pandas data frames, by way of Arrow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 
 from fedlab.base.errors import InputError
 
-from ..table import Column, Table, find_names, require_room, unread
+from ..table import DATE, Column, Table, find_names, require_room, unread
 from .cells import CellError, Cells
+from .totals import find_totals
 
 MAX_UNPACKED_BYTES = 4 << 30
 
@@ -25,6 +26,7 @@ def read_parquet(
     only: Sequence[str] = (),
     verbatim: bool = False,
     date_format: str | None = None,
+    notations: Mapping[str, str] | None = None,
 ) -> Table:
     """Apache Parquet. A column of equally long lists becomes that many columns."""
     try:
@@ -40,7 +42,9 @@ def read_parquet(
             arrow = file.read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
-    return from_arrow(arrow, str(path), text_columns, ignore, only, verbatim, date_format)
+    return from_arrow(
+        arrow, str(path), text_columns, ignore, only, verbatim, date_format, notations
+    )
 
 
 def from_frame(frame: Any, like: Table, date_format: str | None, verbatim: bool) -> Table:
@@ -55,7 +59,8 @@ def from_frame(frame: Any, like: Table, date_format: str | None, verbatim: bool)
         arrow = pa.Table.from_pandas(frame, preserve_index=False)
     except (pa.ArrowException, ValueError) as error:
         raise InputError(f"cannot read the data frame: {error}.") from None
-    return from_arrow(arrow, "the data frame", text, (), (), verbatim, date_format)
+    notations = {column.name: column.notation for column in like.columns}
+    return from_arrow(arrow, "the data frame", text, (), (), verbatim, date_format, notations)
 
 
 def from_arrow(
@@ -66,9 +71,12 @@ def from_arrow(
     only: Sequence[str] = (),
     verbatim: bool = False,
     date_format: str | None = None,
+    notations: Mapping[str, str] | None = None,
 ) -> Table:
     names, notes = arrow.column_names, list[str]()
     as_text, skipped = set(find_names(text_columns, names)), unread(names, ignore, only)
+    notations = notations or {}
+    usual = dict(zip(find_names([*notations], names), notations.values(), strict=True))
     read: list[tuple[Column, np.ndarray]] = []
     for index, name in enumerate(names):
         if index in skipped:
@@ -76,7 +84,13 @@ def from_arrow(
         elif not name.startswith("__index_level_"):
             try:
                 read += _columns(
-                    name, arrow.column(index), index in as_text, verbatim, date_format, notes
+                    name,
+                    arrow.column(index),
+                    index in as_text,
+                    verbatim,
+                    date_format,
+                    usual.get(index, ""),
+                    notes,
                 )
             except CellError as error:
                 raise InputError(f"{source}, row {error.row + 1}: {error}.") from None
@@ -88,7 +102,20 @@ def from_arrow(
     values = np.empty((len(arrow), len(read)), order="F")
     for index, (_, own) in enumerate(read):
         values[:, index] = own
+    if totals := _totals(read):
+        notes.append(f"Kept row {totals[-1] + 1} of {source}, which may hold totals.")
     return Table(values, [column for column, _ in read], source=source, notes=notes)
+
+
+def _totals(read: list[tuple[Column, np.ndarray]]) -> list[int]:
+    texts = [
+        ([*column.categories, ""], np.nan_to_num(codes, nan=len(column.categories)).astype(int))
+        for column, codes in read
+        if column.categories
+    ]
+    numbers = [values for column, values in read if column.categories is None]
+    totals, doubtful = find_totals(texts, lambda: numbers)
+    return totals or doubtful
 
 
 def _columns(
@@ -97,6 +124,7 @@ def _columns(
     as_text: bool,
     verbatim: bool,
     date_format: str | None,
+    usual: str,
     notes: list[str],
 ) -> list[tuple[Column, np.ndarray]]:
     kind, array = chunks.type, chunks.combine_chunks()
@@ -107,7 +135,7 @@ def _columns(
         return [(Column(f"{name} {index}"), own) for index, own in enumerate(block.T)]
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         moments = array.cast(pa.timestamp("ms"), safe=False).cast(pa.int64())
-        return [(Column(name), _numbers(name, moments) / 86_400_000)]
+        return [(Column(name, notation=DATE), _numbers(name, moments) / 86_400_000)]
     plain = kind.value_type if pa.types.is_dictionary(kind) else kind
     wordy = (
         pa.types.is_string(plain) or pa.types.is_large_string(plain) or plain == pa.string_view()
@@ -118,8 +146,8 @@ def _columns(
     texts = [text or "" for text in coded.dictionary.cast(pa.large_string()).to_pylist()]
     rows = np.array(coded.indices.cast(pa.int64()).fill_null(-1))
     cells = Cells.of(name, texts, rows, ("nan",) if pa.types.is_floating(plain) else (), verbatim)
-    if not as_text and (days := cells.dates(date_format)) is not None:
-        return [(Column(name), days)]
+    if not as_text and (dates := cells.dates(date_format, usual, notes.append)):
+        return [dates]
     return [cells.categories(notes.append)]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from fedlab.core import InputError, LearningExperiment, Model, Schema, Tree
-from fedlab.data.names import recode
+from fedlab.data.spelling import recode
 from fedlab.data.table import find_names
 from fedlab.plugins import registry
 from fedlab.plugins.settings import absolute
@@ -74,7 +74,8 @@ class SavedPolicy:
                 )
         else:
             self._require_names(own)
-        encoding = {key: getattr(saved, key) for key in ("shape", "columns", "mean", "scale")}
+        keys = "shape", "columns", "mean", "scale", "sparse_scale", "bounds"
+        encoding = {key: getattr(saved, key) for key in keys}
         schema = replace(own, outputs=saved.outputs, class_counts=[], **encoding)
         return {"schema": schema.to_tree(), "weights": self._run.read_model()}
 

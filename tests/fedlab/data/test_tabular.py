@@ -10,7 +10,7 @@ from tables import agree, opened, rows_of, write
 from fedlab import InputError
 from fedlab.base.codec import pack
 from fedlab.core import Node, Partitioner
-from fedlab.data.files import read_column, read_inputs
+from fedlab.data.new_rows import read_column, read_inputs
 from fedlab.data.schema import Schema
 from fedlab.data.source import natural_clients
 from fedlab.protocol.config import load_experiment

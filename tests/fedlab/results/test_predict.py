@@ -97,3 +97,80 @@ def test_bad_input_is_refused(run, rows):
     ]:
         result = predict(*words)
         assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.fixture(scope="module")
+def dated(tmp_path_factory):
+    """A run on day-first dates and decimal commas."""
+    folder, rng = tmp_path_factory.mktemp("dated"), np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "firm": rng.choice(["Total", "Shell", "Eni"], 200),
+            "day": pd.date_range("2024-01-01", periods=200).strftime("%d/%m/%Y"),
+            "price": rng.uniform(1000, 2000, 200).round(2),
+            "ward": rng.integers(1, 4, 200),
+            "y": ["no"] * 100 + ["yes"] * 100,
+        }
+    )
+    frame.to_csv(folder / "a.csv", sep=";", decimal=",", index=False)
+    data = {"path": str(folder / "a.csv"), "categorical": "ward"}
+    return fedlab.run({"rounds": 2, "data": data}, out=folder / "run", quiet=True).folder
+
+
+def predicted(folder, path, *rows):
+    path.write_text("\n".join(["firm;day;price;ward", *rows]) + "\n")
+    result = predict(folder, path, "--keep", "firm")
+    assert result.exit_code == 0, result.stderr
+    return result.stdout.splitlines()[1:], result.stderr
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ("Eni;03/04/2024;1234;2", ""),
+        ("Eni;2024-04-03;1234;2.0", ""),
+        ("Eni;2024-04-03;1.234;2", "decimal mark of training"),
+        ("Eni;45385;1234;2", "serial dates"),
+    ],
+)
+def test_a_row_is_read_as_training_wrote_it(dated, tmp_path, row, said):
+    expected, quiet = predicted(dated, tmp_path / "a.csv", "Eni;2024-04-03;1234;2")
+    found, warned = predicted(dated, tmp_path / "a.csv", row)
+    assert found == expected and said in warned and bool(warned) == bool(said) and not quiet
+
+
+def test_each_row_gets_a_line(dated, tmp_path):
+    rows = "Shell;2024-04-03;1200;1", ";;;", "Eni;2024-04-03;1300;1", "Total;;2500;2"
+    found, warned = predicted(dated, tmp_path / "a.csv", *rows)
+    assert [line.partition(",")[0] for line in found] == ["Shell", "", "Eni", "Total"]
+    assert "missing in line 3" in warned and "line 5, which may hold totals" in warned
+
+
+def test_unknown_categories_and_far_values_are_named_by_column(dated, tmp_path):
+    new = pd.DataFrame(
+        {"firm": ["BP", "Eni"], "day": "2024-04-03", "price": [1500, 9e3], "ward": 1}
+    )
+    new.to_excel(tmp_path / "new.xlsx", index=False)
+    for rows in (new, tmp_path / "new.xlsx"):
+        with pytest.warns(UserWarning) as caught:
+            assert len(fedlab.predict(dated, rows)) == 2
+        firm, price = (str(warning.message) for warning in caught)
+        assert "'firm'" in firm and "1 of 2 rows: 'BP'" in firm
+        assert "'price'" in price and "1 of 2 rows, such as 9000" in price
+
+
+@pytest.mark.parametrize("layout", ["folder", "stranger", "no column"])
+def test_a_central_test_set_counts_for_no_client(run, rows, tmp_path, layout):
+    settings, train = experiment("kind"), pd.read_csv("train.csv")
+    test = rows.assign(site="west") if layout == "stranger" else rows.drop(columns="site")
+    test.to_csv("test.csv", index=False)
+    if layout == "folder":
+        (tmp_path / "sites").mkdir()
+        for name, own in train.groupby("site"):
+            own.drop(columns="site").to_csv(f"sites/{name}.csv", index=False)
+        settings = {"rounds": 2, "data": settings["data"] | {"path": "sites"}}
+    results = run(settings)
+    found = fedlab.predict(results.folder, "test.csv")
+    loss = log_loss(rows.kind, found[["p(=big)", "p(small)"]])
+    assert loss == pytest.approx(results.metrics["test_loss"], abs=1e-5)
+    assert not results.clients and not [name for name in results.metrics if "client_mean" in name]

@@ -179,10 +179,12 @@ def test_sparse_and_dense_files_train_the_same_model(run, tmp_path, workload):
         header + "\n".join("{{0 {},1 {},2 {},3 {}}}".format(*r) for r in rows)
     )
     common = workload, "rounds=5", "clients.count=3", "strategy.name=scaffold", "train.lr=0.3"
-    sparse = run(*common, f"data.path={tmp_path / 'sparse.arff'}")
     assert_same_models(
-        sparse, run(*common, f"data.path={tmp_path / 'dense.arff'}", "data.standardize=false")
+        *(run(*common, f"data.path={tmp_path / name}.arff") for name in ("sparse", "dense"))
     )
+    common = *common, "data.standardize=false"  # so that the rows stay sparse
+    sparse = run(*common, f"data.path={tmp_path / 'sparse.arff'}")
+    assert_same_models(sparse, run(*common, f"data.path={tmp_path / 'dense.arff'}"))
     assert_same_models(
         sparse, run(*common, f"data.path={tmp_path / 'sparse.arff'}", "train.trainer=plain")
     )

@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 from fedlab import InputError
 from fedlab.base.randomness import streams
 from fedlab.data.augment import crop_and_flip
-from fedlab.data.files import read_column, read_inputs
+from fedlab.data.new_rows import read_column, read_inputs
 from fedlab.data.readers import arrays, images
 from fedlab.data.readers.libsvm import read_libsvm
 

@@ -1,0 +1,47 @@
+"""Lets a run of release 1 go on under its own schema, which today's rules would not agree on."""
+
+import numpy as np
+
+from fedlab.base.codec import Tree
+
+from .schema import Schema
+from .spelling import places_among
+
+
+def with_stored_schemas(fresh: Tree, stored: Tree) -> Tree:
+    """`fresh`, with each schema of release 1 that describes the same rows taken from `stored`."""
+    if isinstance(fresh, list) and isinstance(stored, list) and len(fresh) == len(stored):
+        return [with_stored_schemas(*pair) for pair in zip(fresh, stored, strict=True)]
+    if not (isinstance(fresh, dict) and isinstance(stored, dict)):
+        return fresh
+    if "bounds" in fresh and "bounds" not in stored and "target_scale" in stored:
+        return stored if _same_rows(Schema.from_tree(stored), Schema.from_tree(fresh)) else fresh
+    return {key: with_stored_schemas(value, stored.get(key)) for key, value in fresh.items()}
+
+
+def _same_rows(old: Schema, new: Schema) -> bool:
+    """Whether they differ only in spellings, in the order of two values, or in sparse scaling."""
+    facts = [(s.task, s.rows, s.labels, s.client_names, len(s.columns)) for s in (old, new)]
+    if facts[0] != facts[1] or (not old.columns and old.shape != new.shape):
+        return False
+    for before, now in zip(old.columns + old.sensitive, new.columns + new.sensitive, strict=False):
+        if before.name != now.name or (before.categories is None) != (now.categories is None):
+            return False
+        if -1 in places_among(before.categories or (), now.categories or ()):
+            return False
+    moments = [(old.target_mean, new.target_mean), (old.target_scale, new.target_scale)]
+    if old.scale or any(old.mean):  # release 1 took no moments of sparse rows
+        moments += [(old.mean, new.mean), (old.scale, new.scale)]
+    close = (len(a) == len(b) and np.allclose(a, b, rtol=1e-6, atol=1e-9) for a, b in moments)
+    return all(close) and (_same_classes(old, new) or _same_classes(new, old))
+
+
+def _same_classes(fine: Schema, coarse: Schema) -> bool:
+    """Whether the classes of `fine` add up to those of `coarse`."""
+    if fine.task != "classification" or not fine.class_counts:
+        return (fine.outputs, fine.class_counts) == (coarse.outputs, coarse.class_counts)
+    places = places_among(fine.outputs, coarse.outputs)
+    if -1 in places:
+        return False
+    counts = np.bincount(places, fine.class_counts, len(coarse.outputs))
+    return counts.tolist() == coarse.class_counts

@@ -1,0 +1,151 @@
+"""Reads the rows that a trained model is applied to, and says where they differ from training."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array, issparse
+from torch import Tensor
+
+from fedlab.base.errors import InputError
+
+from .files import File
+from .schema import Schema
+from .source import DataSource
+from .spelling import recode
+from .table import DATES, Column, Table, as_categories, find_names
+
+MAX_WARNINGS = 20
+
+_SERIAL_OF_1970 = 25_569
+_FAR_DEVIATIONS = 20
+"""For a schema without bounds. Clean data with a long tail comes to more than 10."""
+
+
+def read_inputs(
+    rows: Any,
+    schema: Schema,
+    source: DataSource | None = None,
+    warn: Callable[[str], None] = lambda _: None,
+) -> Tensor | csr_array:
+    """The rows of a file or a data frame, in their order, encoded for a trained model.
+
+    They need no labels. `source` is the run's [data] table, which says how its files are written.
+    """
+    arrays = None if schema.columns else np.empty((0, *schema.shape))
+    like = Table(np.empty((0, len(schema.columns))), schema.columns, arrays=arrays)
+    table = _read(rows, like, source)
+    notes = [*table.notes]
+    if schema.columns:
+        table = _with_serial_dates(table.select(like.names), schema, notes)
+    elif table.arrays is None:  # pixels or features, as columns
+        others = schema.labels + (source._ignored_columns() if source else [])
+        table = replace(table.without([*filter(table.has, others)]), labels=[])
+    inputs = schema.encode_inputs(table)
+    surprises = _surprises(table, schema)
+    for text in (*notes, *islice(surprises, MAX_WARNINGS)):
+        warn(text)
+    if next(surprises, None):
+        warn("More columns differ from those of training.")
+    return inputs
+
+
+def read_column(
+    rows: Any, name: str, source: DataSource | None = None, schema: Schema | None = None
+) -> list[str]:
+    """A column's text, such as an identifier, for each row that `read_inputs` returns."""
+    # With the inputs' names, the same line is taken for the header.
+    inputs = [column.name for column in schema.columns] if schema else []
+    names = inputs if find_names([name], inputs) != [-1] else [*inputs, name]
+    like = Table(np.empty((0, len(names))), [Column(own, ()) for own in names])
+    return _read(rows, like, source, verbatim=True).texts(name)
+
+
+def _read(rows: Any, like: Table, source: DataSource | None, verbatim: bool = False) -> Table:
+    settings = source._reader_settings() if source else {}
+    if not isinstance(rows, str | PathLike):
+        from .readers.frames import from_frame
+
+        return from_frame(rows, like, settings.get("date_format"), verbatim)
+    if not Path(rows).exists():
+        raise InputError(f"{rows} does not exist. Check the path.")
+    file = File.model_validate(settings | {"name": "file", "path": str(rows)})
+    return file.read(Path(file.path), like, only=like.names, verbatim=verbatim, every_row=True)
+
+
+def _with_serial_dates(table: Table, schema: Schema, notes: list[str]) -> Table:
+    """A spreadsheet shows a date as its days since 1900 once the cell's format is lost."""
+    for index, (own, agreed) in enumerate(zip(table.columns, schema.columns, strict=True)):
+        if agreed.notation not in DATES or own.notation in DATES or own.categories is not None:
+            continue
+        values = table.values_at(index)
+        if np.isnan(values).all():
+            continue
+        is_serial = np.nanmedian(values) - schema.mean[index] > _SERIAL_OF_1970 / 2
+        if is_serial:
+            table = table.with_column(own, values - _SERIAL_OF_1970)
+        taken = "a spreadsheet's serial dates" if is_serial else "days since 1970"
+        notes.append(
+            f"'{own.name}' held dates in training, but holds numbers here. They are read as "
+            f"{taken}. To be sure, write them like 2024-12-31."
+        )
+    return table
+
+
+def _surprises(table: Table, schema: Schema) -> Iterator[str]:
+    """`table` has the schema's columns, in their order."""
+    by_column = csr_array(table.values).tocsc() if issparse(table.values) else None
+    for index, agreed in enumerate(schema.columns):
+        own = table.columns[index]
+        if agreed.categories is None and by_column is not None:
+            values = by_column.data[by_column.indptr[index] : by_column.indptr[index + 1]]
+        else:
+            values = table.values_at(index)
+        if len(values) == len(table) > 1 and np.isnan(values).all():
+            yield f"'{own.name}' is missing in every row."
+        elif agreed.categories is not None:
+            yield from _unknown_categories(own, values, agreed)
+        elif bounds := _bounds(schema, index):
+            far = values[(values < bounds[0]) | (values > bounds[1])]
+            if len(far):
+                shown = [_shown(value, agreed) for value in (far[0], schema.mean[index])]
+                mean = f", whose mean was {shown[1]}" if by_column is None else ""
+                yield (
+                    f"'{own.name}' is far outside the values of training{mean}, in {len(far):,} of "
+                    f"{len(table):,} rows, such as {shown[0]}. Check its unit, and its mark for "
+                    "a missing value."
+                )
+
+
+def _unknown_categories(own: Column, values: np.ndarray, agreed: Column) -> Iterator[str]:
+    own, codes = as_categories(own, values)
+    names, known = own.categories or (), agreed.categories or ()
+    unknown = codes[~np.isnan(codes) & (recode(codes, names, known) < 0)].astype(int)
+    if len(unknown):
+        yield (
+            f"'{own.name}' has a category that the model does not know in {len(unknown):,} of "
+            f"{len(codes):,} rows: {_some([names[code] for code in np.unique(unknown)])}. "
+            f"It counts as missing. The model knows {_some([*known])}."
+        )
+
+
+def _bounds(schema: Schema, index: int) -> list[float]:
+    if schema.bounds:
+        return schema.bounds[index]
+    if not schema.scale:
+        return []
+    reach = _FAR_DEVIATIONS * schema.scale[index]
+    return [schema.mean[index] - reach, schema.mean[index] + reach]
+
+
+def _shown(value: float, column: Column) -> str:
+    is_date = column.notation in DATES and abs(value) < 2e6
+    return str(np.datetime64(int(value), "D")) if is_date else f"{value:.6g}"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(f"'{name[:40]}'" for name in names[:5]) + " and more" * (len(names) > 5)
