@@ -145,7 +145,7 @@ def parse_table(
             )
             columns.append(column)
             values[:, place] = readings[0]
-            if len(readings) > 1 and not np.array_equal(*readings, equal_nan=True):
+            if len(readings) > 1 and not np.array_equal(readings[0], readings[1], equal_nan=True):
                 unclear.append((place, own, readings))
         seen = {column.notation for column in columns} & {".", ","}
         trained = joint_notation(mark for mark in notations.values() if mark in (".", ","))

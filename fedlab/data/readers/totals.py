@@ -98,7 +98,7 @@ def _sums_up(
             total = terms.sum() / (max(len(terms), 1) if averaged else 1)
             close = abs(values[row] - total) <= 2e-3 * abs(total)
             verdicts.append(close and total != 0 and np.count_nonzero(terms) > 1)
-    return any(verdicts) and sum(verdicts) >= len(verdicts) / 2
+    return any(verdicts) and verdicts.count(True) >= len(verdicts) / 2
 
 
 def _is_unlike_a_row(columns: Sequence[Coded], column: int, row: int) -> bool:
