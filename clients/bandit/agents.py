@@ -64,7 +64,8 @@ class Agents(LearningClients[BanditExperiment]):
                     played |= self._act(request, chunk)
             yield from chunks.dropped
             sizes = np.array([len(log["arms"]) for log, _ in played.values()])
-            yield from self._learner.train(request, [*played], sizes, partial(self._logged, played))
+            logged = partial(self._logged, played, request.payload.get("scaling"))
+            yield from self._learner.train(request, [*played], sizes, logged)
 
     @shard_step
     def evaluate(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
@@ -86,7 +87,8 @@ class Agents(LearningClients[BanditExperiment]):
         network.module.eval()
         contexts = [self._contexts(agent, epoch) for agent in agents]
         blocks = np.array_split(np.concatenate(contexts), 1 + len(contexts[0]) // _BLOCK_ROWS)
-        outputs = torch.cat([network(self._world.inputs(block)) for block in blocks])
+        scaling = request.payload.get("scaling")
+        outputs = torch.cat([network(self._world.inputs(block, scaling)) for block in blocks])
         by_agent = zip(agents, contexts, outputs.split([*map(len, contexts)]), strict=True)
         return {agent: self._play(request, agent, x, f) for agent, x, f in by_agent}
 
@@ -108,11 +110,13 @@ class Agents(LearningClients[BanditExperiment]):
             log = {name: np.concatenate([state["log"][name], log[name]]) for name in log}
         return log, earned
 
-    def _logged(self, played: Mapping[int, tuple[Log, Metrics]], agents: list[int]) -> LocalData:
+    def _logged(
+        self, played: Mapping[int, tuple[Log, Metrics]], scaling: Tree, agents: list[int]
+    ) -> LocalData:
         logs, earned = zip(*(played[agent] for agent in agents), strict=True)
         joined = {name: np.concatenate([log[name] for log in logs]) for name in logs[0]}
         rows = Rows(
-            _LoggedInputs(self._world, joined["contexts"]),
+            _LoggedInputs(self._world, joined["contexts"], scaling),
             torch.from_numpy(joined["rewards"])[:, None],
             torch.from_numpy(joined["arms"]),
         )
@@ -145,6 +149,7 @@ class _LoggedInputs:
 
     world: World
     contexts: np.ndarray
+    scaling: Tree
 
     def __getitem__(self, index: np.ndarray) -> Any:
-        return self.world.inputs(self.contexts[index])
+        return self.world.inputs(self.contexts[index], self.scaling)

@@ -84,11 +84,13 @@ class Replay(LearningClients[LogsExperiment]):
 
     def _terms(self, outputs: Tensor, rows: Rows, _clients: np.ndarray) -> Mapping[str, Tensor]:
         rule, events, own = self.experiment.policy, self._scored, rows.targets.cpu().numpy()
-        policy = rule.mean_probabilities(outputs, events.available(own), self._gamma)
+        available = events.available(own)
+        policy = rule.mean_probabilities(outputs, available, self._gamma)
         low, high = self._model_range
         predicted = low + (high - low) * rule.predicted(outputs)
         logged = events.pool.rows.targets.numpy()[own], events.probabilities[own]
         terms = estimators.terms(policy, predicted, *logged, events.rewards[own])
+        terms |= estimators.lead_terms(policy, available, predicted, *logged, events.rewards[own])
         if (rewards := events.all_rewards(own)) is not None:
             terms["true_reward"] = (policy * rewards).sum(1)
         return {name: torch.from_numpy(values) for name, values in terms.items()}

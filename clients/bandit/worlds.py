@@ -23,8 +23,8 @@ class World(Protocol):
     def contexts(self, agent: int, count: int, rng: np.random.Generator) -> np.ndarray:
         """In the form in which an agent logs them."""
 
-    def inputs(self, contexts: np.ndarray) -> Any:
-        """Logged contexts as a model's inputs."""
+    def inputs(self, contexts: np.ndarray, scaling: Tree) -> Any:
+        """Logged contexts as a model's inputs, under the server's scaling if it sent one."""
 
     def rewards(
         self, agent: int, contexts: np.ndarray, arms: np.ndarray, rng: np.random.Generator
@@ -73,7 +73,7 @@ class LabelledData:
         drawn = rng.integers(max(size, 1), size=count if size else 0)
         return pool.members[pool.starts[agent] + drawn]
 
-    def inputs(self, contexts: np.ndarray) -> Any:
+    def inputs(self, contexts: np.ndarray, scaling: Tree) -> Any:
         return select(self._train.rows.inputs, torch.from_numpy(contexts))
 
     def rewards(
@@ -117,7 +117,9 @@ class Simulator:
             raise ValueError(f"contexts() returned the shape {contexts.shape}, not {expected}.")
         return contexts
 
-    def inputs(self, contexts: np.ndarray) -> Any:
+    def inputs(self, contexts: np.ndarray, scaling: Tree) -> Any:
+        if scaling:
+            contexts = ((contexts - scaling["mean"]) / scaling["scale"]).astype(np.float32)
         return torch.from_numpy(contexts)
 
     def rewards(

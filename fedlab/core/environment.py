@@ -18,6 +18,9 @@ class Environment(Plugin):
     defaults: ClassVar[dict[str, Any]] = {}
     """Settings that suit this environment, as tables of the experiment."""
 
+    _unit_contexts: ClassVar[bool] = False
+    """Whether contexts are known to have length 1. Others get the rates of scaled contexts."""
+
     name: str = "linear"
     features: int
     """The length of a context."""

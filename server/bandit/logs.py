@@ -6,7 +6,7 @@ from pathlib import Path
 from fedlab.core import Call, Federation, Line, Metrics, Plot, Reply, Schema, Tree, write_plots
 from fedlab.protocol.config import table
 from fedlab.protocol.run_folder import RunFolder
-from fedlab.workloads.bandit.estimators import ESTIMATES, estimates
+from fedlab.workloads.bandit.estimators import ESTIMATES, estimates, lead_over_uniform
 from fedlab.workloads.bandit.offline import LogsExperiment
 from fedlab.workloads.bandit.saved import SavedPolicy, starting_at, write_policy
 
@@ -54,7 +54,7 @@ class LogsServer(LearningServer[LogsExperiment]):
         return None if self._saved else super().evaluation(state)
 
     def scores(self, reply: Reply) -> Metrics:
-        sums = {name.removeprefix("test_"): total for name, total in reply.metrics.items()}
+        sums = _sums(reply)
         found = estimates(sums, reply.weight, self.experiment.policy.confidence)
         if "true_reward" in sums:
             found["true_reward"] = sums["true_reward"] / reply.weight
@@ -72,10 +72,27 @@ class LogsServer(LearningServer[LogsExperiment]):
         scores = self.scores(reply)
         for text in self._cautions(scores):
             federation.note(text)
+        if self.experiment.policy.exploration != "uniform":
+            self._compare_with_uniform_play(reply, federation)
         lines = [*RunFolder(folder).read_metrics(), scores | {"round": federation.round - 1}]
         history = [line for line in lines if "ips" in line]
         write_plots(folder, _plots(history, self.experiment.policy.confidence))
         return final | scores
+
+    def _compare_with_uniform_play(self, reply: Reply, federation: Federation) -> None:
+        sums = _sums(reply)
+        if "lead" not in sums:  # sites of an earlier release
+            return
+        lead, error = lead_over_uniform(sums, reply.weight)
+        if lead > 2 * error:
+            return
+        advice = f"Try a lower rate than train.lr={self.experiment.train.lr:g}, more rounds"
+        if self._saved:
+            advice = "Train it again on logs like these, with a lower rate"
+        federation.note(
+            f"The policy is no better than uniform play, as far as the logs show: its reward "
+            f"differs by {lead:+.3g} ± {2 * error:.2g}. {advice} or more events."
+        )
 
     def _cautions(self, scores: Metrics) -> list[str]:
         cautions = []
@@ -100,6 +117,10 @@ class LogsServer(LearningServer[LogsExperiment]):
                     "same, the estimates are too high."
                 )
         return cautions
+
+
+def _sums(reply: Reply) -> Metrics:
+    return {name.removeprefix("test_"): total for name, total in reply.metrics.items()}
 
 
 def _plots(history: list[Metrics], confidence: float) -> list[Plot]:

@@ -1,15 +1,23 @@
 """The server half of the bandit workload. A round is an epoch."""
 
+import math
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
 from fedlab.core import Federation, Metrics, Schema, Tree
+from fedlab.protocol.run_folder import RunFolder
 from fedlab.workloads.bandit.experiment import BanditExperiment
 from fedlab.workloads.bandit.saved import SavedPolicy, starting_at, write_policy
 
 from ..training.half import LearningServer
+from .baseline import UniformPlay, context_scaling, uniform_in_environment, uniform_on_labels
+
+FEW_INTERACTIONS = 200
+"""Fewer say too little about how a run ends."""
 
 
 class BanditServer(LearningServer[BanditExperiment]):
@@ -21,11 +29,13 @@ class BanditServer(LearningServer[BanditExperiment]):
 
     def agree(self, descriptions: list[Tree]) -> Tree:
         agreed, experiment = super().agree(descriptions), self.experiment
+        self._own_schema = own = Schema.from_tree(agreed["schema"])
+        self._saved_on_unit_rows = False
         if not experiment.bandit.warm_start:
             return agreed
         saved = SavedPolicy(experiment.bandit.warm_start, "bandit.warm_start")
         saved.require(experiment.model, experiment.bandit, "bandit")
-        own = Schema.from_tree(agreed["schema"])
+        self._saved_on_unit_rows = saved.rule.unit_rows and "data" in saved.config
         inherited = saved.agreed(own, by_position=experiment.environment is not None)
         return agreed | inherited | {"interactions": saved.facts["interactions"]}
 
@@ -35,10 +45,21 @@ class BanditServer(LearningServer[BanditExperiment]):
         super().prepare(agreed)
 
     def start(self) -> Tree:
-        return super().start() | {"earned": {"interactions": 0.0, "reward": 0.0}}
+        state = super().start() | {"earned": {"interactions": 0.0, "reward": 0.0}}
+        # The scaling is state, so that a run that began without one goes on without.
+        try:
+            return state | {"scaling": self._scaling()}
+        except Exception as error:  # a user's class may raise anything, or need a site's files
+            return state | {"unscaled": f"{type(error).__name__}: {error}"}
 
     def round(self, state: Tree, federation: Federation) -> tuple[Tree, Metrics]:
-        state, reply = self.train(state, federation, "play", gamma=self._gamma(state))
+        if "unscaled" in state:
+            federation.note(
+                "The environment's contexts are not scaled, as the server could not draw any "
+                f"({state['unscaled']}). The default rates need contexts of about length 1."
+            )
+        scaling = {"scaling": state["scaling"]} if state.get("scaling") else {}
+        state, reply = self.train(state, federation, "play", gamma=self._gamma(state), **scaling)
         epoch, earned = reply.metrics, dict(state["earned"])
         for name, value in epoch.items():
             earned[name] = earned.get(name, 0.0) + value
@@ -59,7 +80,59 @@ class BanditServer(LearningServer[BanditExperiment]):
         facts = {"interactions": self._seen(state), "reward_range": [0.0, 1.0]}
         personal = bool(self.network.kept)
         write_policy(folder, self.experiment.bandit, self._gamma(state), personal=personal, **facts)
+        if scaling := state.get("scaling"):
+            mean, scale = scaling["mean"].tolist(), scaling["scale"].tolist()
+            self.schema = replace(self.schema, mean=mean, scale=scale)
+        if self.experiment.bandit.exploration != "uniform":
+            self._compare_with_uniform_play(state["earned"], federation, folder)
         return super().finish(state, federation, folder)
+
+    def _scaling(self) -> Tree:
+        experiment, schema = self.experiment, self.schema
+        if experiment.environment is None:
+            return None
+        if experiment.bandit.warm_start:  # its weights expect the scaling that they were fitted to
+            if not schema.scale:
+                return None
+            # Standardized rows have about this length, before a run on data scales them to 1.
+            length = math.sqrt(len(schema.scale)) if self._saved_on_unit_rows else 1.0
+            return {"mean": np.array(schema.mean), "scale": length * np.array(schema.scale)}
+        if experiment.bandit.unit_rows:
+            return context_scaling(experiment.environment, experiment)
+        return None
+
+    def _compare_with_uniform_play(
+        self, earned: Tree, federation: Federation, folder: Path
+    ) -> None:
+        """Judges the later half of the interactions, since every run starts out uniform."""
+        half = earned["interactions"] / 2
+        lines = RunFolder(folder).read_metrics()
+        early = next((own for own in lines[::-1] if 0 < own.get("interactions", 0) <= half), {})
+        before = early.get("interactions", 0)
+        count = earned["interactions"] - before
+        uniform = self._uniform_play() if count >= FEW_INTERACTIONS else None
+        if uniform is None or uniform.measure not in earned:
+            return
+        measure = uniform.measure
+        late = (earned[measure] - before * early.get(f"mean_{measure}", 0)) / count
+        lead = late - uniform.mean if measure == "reward" else uniform.mean - late
+        if lead > 2 * uniform.deviation * math.sqrt(1 / count + 1 / uniform.draws):
+            return
+        federation.note(
+            f"The run ends no better than uniform play: the mean {measure} of its last "
+            f"{count:,.0f} interactions is {late:.3g}, and uniform play has about "
+            f"{uniform.mean:.3g}. Try a lower rate than train.lr={self.experiment.train.lr:g}, "
+            "a longer bandit.horizon or another model. The defaults suit rewards of about 0 to 1."
+        )
+
+    def _uniform_play(self) -> UniformPlay | None:
+        experiment = self.experiment
+        # A user's environment may raise anything, and a remark must not fail a finished run.
+        with suppress(Exception):
+            if experiment.environment is None:
+                return uniform_on_labels(self._own_schema, experiment)
+            return uniform_in_environment(experiment.environment, experiment)
+        return None
 
     def _training_rows(self, round: int) -> np.ndarray:
         bandit = self.experiment.bandit

@@ -34,6 +34,28 @@ def terms(
     return means | squares | {"reward": rewards, "w_ips": w * means["ips"]}
 
 
+def lead_terms(
+    policy: np.ndarray,
+    available: np.ndarray,
+    predicted: np.ndarray,
+    arms: np.ndarray,
+    probabilities: np.ndarray,
+    rewards: np.ndarray,
+) -> dict[str, np.ndarray]:
+    """How far the policy is ahead of uniform play, by DR, which is linear in the policy."""
+    offered = np.broadcast_to(available, policy.shape)
+    difference = policy - offered / offered.sum(1, keepdims=True)
+    lead = terms(difference, predicted, arms, probabilities, rewards)["doubly_robust"]
+    return {"lead": lead, "lead_squared": lead**2}
+
+
+def lead_over_uniform(sums: Mapping[str, float], events: float) -> tuple[float, float]:
+    """The estimate and its standard error."""
+    lead = sums["lead"] / events
+    variance = (sums["lead_squared"] - events * lead**2) / (events * max(events - 1, 1))
+    return lead, math.sqrt(max(variance, 0))
+
+
 def estimates(sums: Mapping[str, float], events: float, confidence: float) -> Metrics:
     """Each estimate with its normal interval, and what shows whether the log supports it."""
     z = NormalDist().inv_cdf((1 + confidence) / 2)

@@ -47,6 +47,9 @@ RATES = {
     "logistic": {"sgd": (200.0, 1.0), "adagrad": (10.0, 1.0), "adam": (10.0, 0.3)},
     "network": {"sgd": (3.0, 1.0), "adagrad": (1.0, 0.1), "adam": (1.0, 0.05)},
     "squared": {"sgd": (0.5, 1.0), "adagrad": (0.5, 0.1), "adam": (0.5, 0.1)},
+    # The squared loss on an environment's scaled contexts, some of which are longer than 1.
+    "scaled linear": {"sgd": (0.25, 1.0), "adagrad": (0.25, 0.5), "adam": (0.25, 0.1)},
+    "scaled network": {"sgd": (0.1, 1.0), "adagrad": (0.1, 0.1), "adam": (0.1, 0.03)},
 }
 
 
@@ -124,11 +127,21 @@ def _paper_defaults(wanted: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _scales_contexts(wanted: Mapping[str, Any]) -> bool:
+    if "environment" not in wanted or table(wanted, "bandit").get("unit_rows") is False:
+        return False
+    with suppress(InputError):  # validation reports it, with the key
+        return not Environment.chosen_by(table(wanted, "environment"))[1]._unit_contexts
+    return False
+
+
 def _tuned_defaults(wanted: Mapping[str, Any], rule: str) -> dict[str, Any]:
     linear = table(wanted, "model").get("name") == "linear"
     squared = table(wanted, rule).get("loss") == "squared"
     server = merge(server_optimizer_defaults(wanted), table(wanted, "server_optimizer"))
     rates = RATES["squared" if squared else "logistic" if linear else "network"]
+    if squared and _scales_contexts(wanted):
+        rates = RATES["scaled linear" if linear else "scaled network"]
     optimizer = "adam" if server["name"] == "yogi" else str(server["name"])
     lr, server_lr = rates.get(optimizer, rates["adagrad"])
     if server.get("momentum"):

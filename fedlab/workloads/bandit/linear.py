@@ -11,6 +11,7 @@ class LinearEnvironment(Environment):
     """Rewards θ_a · x + b_(agent, a) plus Gaussian noise, with x and θ_a on the unit sphere."""
 
     defaults: ClassVar[dict[str, Any]] = {"bandit": {"loss": "squared"}}
+    _unit_contexts: ClassVar[bool] = True
 
     features: int = Field(10, ge=0, le=100_000)
     """The length of a context."""

@@ -30,7 +30,8 @@ class PolicySettings(Settings):
     loss: Literal["log", "squared"] = "log"
     """The log-loss needs rewards between 0 and 1."""
     unit_rows: bool = True
-    """Scale each row of labelled data to length 1, which the default rates assume."""
+    """Scale each row of labelled data to length 1, which the default rates assume. An
+    environment's contexts are standardized, and brought to about that length."""
 
     def gamma_after(self, interactions: float, arms: int) -> float:
         if not interactions:

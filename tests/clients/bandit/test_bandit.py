@@ -10,7 +10,8 @@ from sklearn.datasets import load_digits
 
 import fedlab
 from fedlab.clients.bandit.worlds import LabelledData
-from fedlab.core import Environment
+from fedlab.core import Environment, find
+from fedlab.protocol.config import load_experiment, to_raw
 from fedlab.workloads.bandit import exploration
 from fedlab.workloads.bandit.settings import Bandit
 
@@ -174,3 +175,82 @@ def test_the_policy_acts_on_raw_rows(run, strategy):
     ).all()
     with pytest.raises(fedlab.InputError, match="64 values, but this one has 3"):
         policy.act([1, 2, 3])
+
+
+class Prices(Environment):
+    """Arm a earns more as feature a grows. Each feature has its own unit and offset."""
+
+    features: int = 5
+    arms: int = 4
+    unit: float = 1.0
+    coins: bool = False
+    effect: float = 0.2
+
+    def units(self):
+        return self.unit * np.logspace(0, 3, self.features)
+
+    def contexts(self, agent, count, rng):
+        return (7 + rng.normal(size=(count, self.features))) * self.units()
+
+    def rewards(self, agent, contexts, arms, rng):
+        means = 0.5 + self.effect * (contexts / self.units() - 7)[np.arange(len(arms)), arms]
+        return rng.random(len(arms)) < means if self.coins else rng.normal(means, 0.01)
+
+
+def says_no_better(results):
+    return any("no better than uniform play" in note for note in results.summary["notes"])
+
+
+@pytest.mark.parametrize(("features", "unit"), [(5, 1e-4), (5, 100.0), (30, 1.0)])
+@pytest.mark.parametrize("loss", ["log", "squared"])
+def test_an_environments_contexts_are_learnt_in_any_unit(run, features, unit, loss):
+    prices = Prices(features=features, unit=unit, coins=loss == "log")
+    results = run("bandit", {"environment": prices, "bandit.loss": loss})
+    # Uniform play earns 0.5. The best arm earns 0.2 · 1.03 more: the largest of four normals.
+    assert results.metrics["mean_reward"] > 0.5 + 0.206 / 2
+    assert not results.summary["notes"]
+    policy = fedlab.load_policy(results.folder)
+    raw = (7 + 2 * np.eye(features)[:4]) * prices.units()
+    assert [policy.probabilities(row).argmax() for row in raw] == [0, 1, 2, 3]
+
+
+def test_the_scaling_outlasts_a_resume_and_a_warm_start(run):
+    settings = "bandit", {"environment": Prices, "bandit.loss": "squared", "bandit.horizon": 600}
+    whole, part = run(*settings), run(*settings, "rounds=4")
+    assert model_bytes(fedlab.resume(part.folder, "rounds=99", quiet=True)) == model_bytes(whole)
+    warm = run(*settings, "rounds=5", {"bandit.warm_start": str(whole.folder)})
+    assert warm.metrics["mean_reward"] > 0.65
+
+
+def test_a_run_that_is_no_better_than_uniform_play_says_so(run):
+    hopeless = "bandit", {"environment": Prices(coins=True, effect=0.0), "bandit.horizon": 300}
+    assert says_no_better(run(*hopeless))
+    assert not says_no_better(run(*hopeless, "bandit.exploration=uniform"))
+    for working in (("bandit",), (LINEAR,), ("bandit", "bandit.arm_sets=[[0, 1], [2, 3, 4]]")):
+        assert not says_no_better(run(*working, "bandit.horizon=300"))
+        assert says_no_better(run(*working, "bandit.horizon=300", "bandit.gamma=0.0"))
+
+
+@pytest.mark.parametrize("workload", ["bandit", "logs"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("strategy", "fedprox"),
+        ("strategy", "fedadam"),
+        ("model", "linear"),
+        ("server_optimizer", "adagrad"),
+        ("server_optimizer", "yogi"),
+        ("environment", "linear"),
+        ("data", "digits"),
+        ("data", "log"),
+    ],
+)
+def test_defaults_do_not_depend_on_how_a_part_is_named(tmp_path, workload, kind, name):
+    if (workload, kind) == ("logs", "environment"):
+        workload = "linucb"
+    part, more = find(kind, name), {"path": str(tmp_path / "log.csv")} if name == "log" else {}
+    by_name, *others = (
+        to_raw(load_experiment(workload, [{kind: {"name": spelling, **more}}]))
+        for spelling in (name, part, f"{part.__module__}:{part.__name__}", part(**more))
+    )
+    assert others == [by_name] * 3

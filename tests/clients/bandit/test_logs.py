@@ -191,3 +191,12 @@ def test_the_intervals_cover_the_true_reward_on_bibtex(run):
     repeats = [run("logs", data, saved, f"seed={seed}").metrics for seed in range(1, 101)]
     for name in ("ips", "snips", "doubly_robust"):
         assert sum(m[f"{name}_low"] <= m["true_reward"] <= m[f"{name}_high"] for m in repeats) >= 90
+
+
+def test_a_policy_that_is_no_better_than_uniform_play_says_so(logged):
+    def says_so(log):
+        return "no better than uniform play" in " ".join(logged(log).summary["notes"])
+
+    log = events(3000)
+    assert not says_so(log)
+    assert says_so(log.assign(reward=np.random.default_rng(1).integers(2, size=len(log))))
