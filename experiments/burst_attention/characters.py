@@ -19,6 +19,7 @@ from fedlab.core import (
     InputError,
     Model,
     Node,
+    Partitioner,
     Task,
     generator,
     read_text,
@@ -41,6 +42,9 @@ class Text(ExampleSource):
     """The characters in one sequence."""
     test_fraction: float = Field(0.1, ge=0, lt=1)
     """The share to hold out from the end of the text, up to 262,144 characters."""
+
+    def client_count(self, clients: Partitioner) -> None:
+        """None of its own, which is known without loading it."""
 
     def examples(self, node: Node, seed: int) -> Examples:
         if self.path:

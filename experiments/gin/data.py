@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node, generator
+from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node, Partitioner, generator
 
 from ..reading import undirected
 from . import generated
@@ -42,6 +42,9 @@ class Graphs(ExampleSource):
     """Higher degrees count as this one. By default the highest; real sites need it."""
     class_names: list[int] | None = Field(None, min_length=2)
     """All classes. By default those that occur; real sites need the list."""
+
+    def client_count(self, clients: Partitioner) -> None:
+        """None of its own, which is known without loading it."""
 
     def examples(self, node: Node, seed: int) -> Examples:
         if self.path:

@@ -1,6 +1,7 @@
 """The text format of the TU collection (Morris et al. 2020). Nothing is written or downloaded."""
 
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,7 +71,9 @@ def _find(path: Path) -> str:
 
 def _numbers(file: Path, kind: type, rows: int | None, columns: int | None) -> np.ndarray:
     text = read_text(file)
-    text = text.replace(",", ".") if ";" in text or "\t" in text else text
+    # A comma marks decimals only where something else stands between two numbers of a line.
+    if re.search(r'[\d"] *[;\t][ \t]*[-+".\d]', text) or re.search(r"\d;", text):
+        text = text.replace(",", ".")
     text = text.translate(str.maketrans(',;"', "   "))
     if not text.strip():
         raise InputError(f"{file} is empty.")

@@ -52,6 +52,9 @@ class Nodes(ExampleSource):
     def rules_out(self) -> dict[str, str]:
         return LINKED_ROWS
 
+    def client_count(self, clients: Partitioner) -> None:
+        """None of its own, which is known without loading it."""
+
     def examples_for(self, clients: Partitioner, node: Node, seed: int) -> Examples:
         rng = generator(seed, "graph")
         whole = read_planetoid(Path(self.path)) if self.path else block_model(self.blocks, rng)

@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -41,11 +41,13 @@ class Row:
     similarity: float | None
 
 
-def read_table(path: Path) -> list[Row]:
+def read_table(path: Path, note: Callable[[str], object] = str) -> list[Row]:
     text = sum(_TEXT.values(), ())
     table = read_csv(path, text_columns=text, verbatim=True, header=True, missing=[])
     if not 0 < len(table) <= MAX_ROWS:
         raise InputError(f"{path} has {len(table):,} rows. It must have from 1 to {MAX_ROWS:,}.")
+    for remark in table.notes:
+        note(remark)
     columns = [_texts(table, key) for key in _TEXT]
     typed = read_csv(path, text_columns=text + _NUMBERS, verbatim=True, header=True, missing=[])
     columns += [_numbers(table, typed, key) for key in _NUMBERS]
@@ -91,8 +93,10 @@ def _numbers(table: Table, typed: Table, name: str) -> list[Any]:
     return [None if math.isnan(value) else value for value in values.tolist()]
 
 
-def read_clips(path: Path, frames: int, size: int, cut: float | None) -> list[Clip]:
-    rows, clips, room = read_table(path), [], MAX_FRAME_BYTES // (frames * 3 * size * size)
+def read_clips(
+    path: Path, frames: int, size: int, cut: float | None, note: Callable[[str], object] = str
+) -> list[Clip]:
+    rows, clips, room = read_table(path, note), [], MAX_FRAME_BYTES // (frames * 3 * size * size)
     too_many = InputError(
         f"{path} comes to more than {room:,} clips, which fill {MAX_FRAME_BYTES >> 30} GiB. "
         "Lower data.size or data.frames, or list fewer videos."

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from pydantic import Field
 
-from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node, generator
+from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node, Partitioner, generator
 
 from .clips import Batch, Clip, HeldOut
 from .curation import Curation, split
@@ -40,7 +40,7 @@ class Videos(ExampleSource):
 
     def curated(self, node: Node, seed: int) -> list[Clip]:
         if self.path:
-            clips = read_clips(Path(self.path), self.frames, self.size, self.cut)
+            clips = read_clips(Path(self.path), self.frames, self.size, self.cut, node.note)
         else:
             rng = generator(seed, "shapes")
             clips = moving_shapes(self.clips, self.frames, self.size, rng)
@@ -57,6 +57,9 @@ class Videos(ExampleSource):
         if rejected:
             node.note(f"Curation drops {len(rejected)} of {len(clips)} clips: {reasons}.")
         return [clip for clip in clips if clip not in rejected]
+
+    def client_count(self, clients: Partitioner) -> None:
+        """None of its own, which is known without loading it."""
 
     def examples(self, node: Node, seed: int) -> Examples:
         clips = self.curated(node, seed)

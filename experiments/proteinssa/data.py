@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 from torch_geometric.data import Batch, Data
 
-from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node, generator
+from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node, Partitioner, generator
 
 from . import generated, residues
 from .files import Entry, read_entries
@@ -31,18 +31,23 @@ class Proteins(ExampleSource):
     terms: list[str] | None = Field(None, min_length=1)
     """The annotations to use. By default those that occur; real sites need the list."""
 
-    def entries(self, seed: int) -> list[Entry]:
+    def entries(self, node: Node, seed: int) -> list[Entry]:
         if self.path:
-            return read_entries(Path(self.path))
+            return read_entries(Path(self.path), node.note)
         return generated.entries(self.proteins, generator(seed, "proteins"))
 
+    def client_count(self, clients: Partitioner) -> None:
+        """None of its own, which is known without loading it."""
+
     def examples(self, node: Node, seed: int) -> Examples:
-        examples = self.labelled(self.entries(seed), node)
+        examples = self.labelled(self.entries(node, seed), node)
         examples.items = [graph(entry) for entry in examples.items]
         return examples
 
     def labelled(self, entries: list[Entry], node: Node) -> Examples:
         """The student's examples, with their structures not yet read."""
+        if self.path and (bare := sum(not (own.labels or own.annotations) for own in entries)):
+            node.note(f"Left out {bare:,} proteins that have neither a label nor annotations.")
         entries = [entry for entry in entries if entry.labels]
         labels = [entry.labels for entry in entries]
         names = self.vocabulary("class_names", labels, node)
@@ -71,9 +76,12 @@ class AnnotatedProteins(ExampleSource):
     student: Proteins
     path: str | None
 
+    def client_count(self, clients: Partitioner) -> None:
+        """None of its own, which is known without loading it."""
+
     def examples(self, node: Node, seed: int) -> Examples:
         student = self.student.model_copy(update={"path": self.path})
-        entries = student.entries(seed)
+        entries = student.entries(node, seed)
         labelled = student.labelled(entries, node)
         parts = labelled.parts or student.split(labelled.strata(), seed).tolist()
         for entry, part in zip(labelled.items, parts, strict=True):

@@ -29,7 +29,7 @@ class Entry:
     split: str = ""
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_entries(path: Path, note: Callable[[str], object] = str) -> list[Entry]:
     """From a table, or from a folder with one table. Structures lie in its folder, or below."""
     if path.is_dir():
         tables = [file for file in path.iterdir() if file.suffix.lower() in (".csv", ".tsv")]
@@ -41,6 +41,8 @@ def read_entries(path: Path) -> list[Entry]:
         path = tables[0]
     table = read_csv(path, text_columns=_COLUMNS, header=True, missing=["NA", "N/A", "#N/A"])
     table.positions(["file", "label"])
+    for text in table.notes:
+        note(text)
     files, entries, seen = _structures(path.parent), [], set()
     for name, chain, label, terms, split in zip(*(texts(table, c) for c in _COLUMNS), strict=True):
         if not name:

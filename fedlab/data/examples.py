@@ -38,7 +38,7 @@ class Examples:
     parts: Sequence[str] | None = None
     """For a fixed split: "train", "validation" or "test" for each item."""
     owners: np.ndarray | None = None
-    """The client of each item, if the source deals them itself."""
+    """The client of each item, by number or name, if the source deals them itself."""
 
     def __getitem__(self, index: np.ndarray) -> Any:
         return self.collate([self.items[number] for number in index.tolist()])
@@ -75,6 +75,14 @@ class ExampleSource(DataSource):
         """In place of `examples`, for a source that sets their `owners`."""
         return self.examples(node, seed)
 
+    def client_count(self, clients: Partitioner) -> int | None:
+        """As many as the examples have owners. It loads them, unless `clients.count` is set."""
+        try:
+            owners = self.examples_for(clients, Node({}, simulated=True), 0).owners
+            return None if owners is None else len(np.unique(np.asarray(owners)))
+        except Exception:  # a user's class may raise anything; opening the data reports it
+            return None
+
     def open(self, clients: Partitioner, seed: int, node: Node) -> ClientData:
         at_site = not node.simulated and "data" in node.config
         if not (node.simulated or at_site) and getattr(self, "path", None):
@@ -87,7 +95,11 @@ class ExampleSource(DataSource):
             raise InputError("data.folds: this data has a split of its own. Remove the setting.")
         strata = examples.strata()
         parts = self.split(strata, seed) if examples.parts is None else np.array(examples.parts)
+        if len(parts) != len(strata):
+            raise InputError(f"data.name: '{self.name}' must give one part for each item.")
         rows = [np.flatnonzero(parts == part) for part in _PARTS]
+        if unused := len(parts) - sum(map(len, rows)):
+            node.note(f"Left out {unused:,} examples whose part is not train, validation or test.")
         if not len(rows[0]):
             raise InputError("the data has no example left to train on. Hold out fewer.")
         if at_site:
@@ -95,7 +107,8 @@ class ExampleSource(DataSource):
                 raise InputError("the site has fewer examples than the least that it may report.")
             owners = [np.full(len(own), int(node.config["partition-id"])) for own in rows]
         elif examples.owners is not None:
-            owners = [examples.owners[own] for own in rows]
+            numbers = _client_numbers(np.asarray(examples.owners), len(parts), clients, node)
+            owners = [numbers[own] for own in rows]
         else:
             owners = _assign_clients(strata, rows, clients, generator(seed, "partition"))
         return _ExampleData(examples, rows, owners, clients)
@@ -121,6 +134,26 @@ class ExampleSource(DataSource):
 def _evenly(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Some of the rows at even steps, so that classes in a row keep their shares."""
     return rows[((np.arange(count) + rng.random()) * len(rows) / max(count, 1)).astype(np.int64)]
+
+
+def _client_numbers(owners: np.ndarray, items: int, clients: Partitioner, node: Node) -> np.ndarray:
+    """Owners that are client numbers stay. Names and other ids are numbered in their order."""
+    numeric = owners.dtype.kind in "iuf"
+    if owners.shape != (items,) or (numeric and not (owners >= 0).all()):
+        raise InputError("Examples.owners must give each item a name, or a number from 0 up.")
+    try:
+        distinct, places = np.unique(owners, return_inverse=True)
+    except TypeError:
+        raise InputError("Examples.owners must be all numbers or all names.") from None
+    counts = f"clients.count is {clients.count:,}, but the examples have {len(distinct):,} owners."
+    if len(distinct) > clients.count:
+        raise InputError(f"{counts} Set it to {len(distinct)}, or leave it out.")
+    if clients.overlapping:
+        node.note("Under this clients.partition, every client trains on all owners' examples.")
+    elif len(distinct) < clients.count:
+        node.note(f"{counts} The other clients hold nothing.")
+    are_clients = numeric and distinct[-1] < clients.count and not (distinct % 1).any()
+    return owners.astype(np.int64) if are_clients else places
 
 
 def _assign_clients(

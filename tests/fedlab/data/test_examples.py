@@ -1,10 +1,11 @@
+import numpy as np
 import pytest
 import torch
 from kit import model_bytes
 from papers import SIMULATED, rows_of
 from torch import nn
 
-from fedlab.core import Model, Partitioner
+from fedlab.core import InputError, Model, Partitioner
 from fedlab.data.examples import Examples, ExampleSource
 
 
@@ -58,3 +59,35 @@ def test_folds_test_each_example_once_and_balance_the_classes():
 def test_a_fold_that_cannot_exist_is_refused(settings):
     with pytest.raises(ValueError, match=r"data\.folds"):
         opened(**settings)
+
+
+class Wards(ExampleSource):
+    ids: str = "numbers"
+
+    def examples(self, node, seed):
+        x, numbers = torch.linspace(-1, 1, 300)[:, None], np.arange(300) // 10
+        owners = {
+            "numbers": numbers,
+            "codes": 101 + 7 * numbers,
+            "names": [f"ward {number}" for number in numbers],
+            "negative": numbers - 1,
+        }
+        parts = ["test", "train", "train", "train", "spare"] * 60
+        targets = (x[:, 0] > 0).long()
+        return Examples(x, targets, ["a", "b"], (1,), parts=parts, owners=owners[self.ids])
+
+
+@pytest.mark.parametrize("ids", ["numbers", "codes", "names"])
+def test_each_owner_is_a_client(run, ids):
+    results = run({"rounds": 1, "data": Wards(ids=ids)})
+    assert [client["test_rows"] for client in results.clients] == [2] * 30
+    assert "Left out 60 examples" in " ".join(results.summary["notes"])
+
+
+def test_a_count_that_contradicts_the_owners_is_never_silent(run):
+    with pytest.raises(InputError, match="is 10, but the examples have 30 owners"):
+        run({"rounds": 1, "data": Wards}, "clients.count=10")
+    notes = run({"rounds": 1, "data": Wards}, "clients.count=40").summary["notes"]
+    assert "is 40, but the examples have 30 owners" in " ".join(notes)
+    with pytest.raises(InputError, match="from 0 up"):
+        run({"rounds": 1, "data": Wards(ids="negative")})
