@@ -45,6 +45,9 @@ def assert_outcome(results, outcome):
         if has_buffers:  # release 1 uploaded them in double precision
             assert line["bytes_up"] <= stored["bytes_up"]
             stored = stored | {"bytes_up": line["bytes_up"]}
+        if "edge_recovery_chance" in stored:  # release 1 gave the density, which is too low
+            assert line["edge_recovery_chance"] > stored["edge_recovery_chance"]
+            stored = stored | {"edge_recovery_chance": line["edge_recovery_chance"]}
         assert line == pytest.approx(stored, rel=1e-3, abs=1e-4)
     norms = {name: float(np.linalg.norm(t)) for name, t in results.state_dict().items()}
     assert norms == pytest.approx(outcome["norms"], rel=1e-3)

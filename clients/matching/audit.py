@@ -6,6 +6,7 @@ from scipy.sparse import csr_array
 from fedlab.workloads.matching.search import Score, search, unit
 
 _NEAREST = 64
+_NOISE_WIDTH = 16
 
 
 def edge_recovery(
@@ -26,10 +27,10 @@ def edge_recovery(
     return max(_guess(adjacency, view, rng) for view in views)
 
 
-def edge_chance(adjacency: csr_array) -> float:
-    """The share that as many random guesses would find."""
-    nodes = adjacency.shape[0]
-    return adjacency.nnz / (nodes * (nodes - 1))
+def edge_chance(adjacency: csr_array, sketched: bool, rng: np.random.Generator) -> float:
+    """What the same attack finds in noise. The degrees alone lift it above the density."""
+    features, sketch = rng.standard_normal((2, adjacency.shape[0], _NOISE_WIDTH))
+    return edge_recovery(adjacency, features, [sketch.astype(np.float32)] * sketched, rng)
 
 
 def _guess(adjacency: csr_array, score: Score, rng: np.random.Generator) -> float:

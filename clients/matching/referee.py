@@ -109,5 +109,8 @@ class MatchingReferee(Referee[MatchingExperiment]):
             ]
             white = state["features"][party] @ own[0][0]["whitener"]
             sketches = [both[side] for pair, side in own for both in pair["sketches"]]
-            audits.append((edge_recovery(adjacency, white, sketches, rng), edge_chance(adjacency)))
-        return dict(zip(("edge_recovery", "edge_recovery_chance"), max(audits), strict=True))
+            audits.append((edge_recovery(adjacency, white, sketches, rng), party, bool(sketches)))
+        recovery, party, sketched = max(audits)
+        noise = randomness.generator(self.experiment.seed, "audit of noise")
+        chance = edge_chance(self._adjacency[party], sketched, noise)
+        return {"edge_recovery": recovery, "edge_recovery_chance": chance}

@@ -1,5 +1,6 @@
 import runpy
 
+import networkx as nx
 import numba
 import numpy as np
 import pytest
@@ -101,7 +102,15 @@ def test_the_audit_finds_the_edges_that_rows_give_away_and_no_others(rng):
     assert edge_recovery(ring, circle, [], rng) == 1
     assert edge_recovery(ring, noise, [circle.astype("f4")], rng) == 1
     assert edge_recovery(ring, noise, [], rng) < 0.03
-    assert edge_chance(ring) == pytest.approx(2 / 399)
+
+
+def test_the_chance_level_is_what_the_degrees_alone_give_away(rng):
+    graph = nx.barabasi_albert_graph(800, 4, seed=0)
+    degrees = np.array([degree for _, degree in graph.degree])
+    # A node with d neighbours gets d guesses, each right with probability d / (n − 1).
+    blind = (degrees**2).sum() / 799 / degrees.sum()
+    assert blind > 1.8 * nx.density(graph)
+    assert 0.9 * blind < edge_chance(symmetric(np.array(graph.edges), 800), True, rng) < 1.4 * blind
 
 
 def test_loops_compile_where_no_cache_can_be_written(tmp_path, monkeypatch):
