@@ -12,7 +12,7 @@ import numpy as np
 from fedlab.core import InputError, suggest
 
 from .graph import Attributes, Graph
-from .rows import Row, header_place, number, read_rows, whole_names
+from .rows import Row, header_place, is_total, lines_text, number, read_rows, whole_names
 
 MAX_WIDTH = 64
 """More encoded columns than this are projected down, as the metric costs their cube."""
@@ -23,9 +23,12 @@ _POINT = re.compile(r"[-+]?(\d{1,3}([, ']\d{3})+|\d+|(?=\.\d))(\.\d*)?(e-\d+|e\+
 _COMMA = re.compile(r"[-+]?(\d{1,3}([. ']\d{3})+|\d+)(,\d+)?(e-\d+|e\+?\d\d?)?")
 
 
-def read_attributes(path: Path, known: set[str]) -> tuple[list[str], Attributes]:
+def read_attributes(
+    path: Path, known: set[str], notes: list[str] | None = None
+) -> tuple[list[str], Attributes]:
     """The nodes that a table lists, and its columns. `known` are the graph's nodes."""
-    rows = read_rows(path)
+    notes = [] if notes is None else notes
+    rows = read_rows(path, notes)
     top = header_place(rows, lambda cells: not known.isdisjoint(whole_names(cells[:1])))
     titles, body = rows[top].cells, rows[top + 1 :]
     if titles[0] in known or len(titles) < 2 or not body:
@@ -33,6 +36,16 @@ def read_attributes(path: Path, known: set[str]) -> tuple[list[str], Attributes]
     key = _key_column(titles, body, known)
     if key is None:
         raise InputError(f"{path} names no node of its graph. Put the names in its first column.")
+    if top:
+        notes.append(f"the header is line {rows[top].line}. What stands above it is left out.")
+    if repeats := [line for line, cells in body if cells == titles]:
+        notes.append(f"{lines_text(repeats)} left out, for repeating the header.")
+    names = _column(body, key)
+    unknown = [row for name, row in zip(names, body, strict=True) if name not in known]
+    if totals := [line for line, cells in unknown if is_total(cells) or is_total(cells[:1])]:
+        notes.append(f"{lines_text(totals)} left out, for holding totals.")
+    left_out = {*repeats, *totals}
+    body = [row for row in body if row.line not in left_out]
     named = {title: place for place, title in enumerate(titles) if title and place != key}
     if len({title.casefold() for title in named}) < sum(map(bool, titles)) - bool(titles[key]):
         raise InputError(f"{path}, line {rows[top].line}: two columns have the same name.")

@@ -1,5 +1,6 @@
 """Reads a graph file of any supported format."""
 
+import io
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -7,12 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from fedlab.core import InputError, read_text
+from fedlab.workloads.matching.experiment import MAX_NODES
 
 from .edge_list import read_edge_list
 from .graph import RawGraph
 from .rows import number, tidy
 
+_GEXF_NAMESPACE = re.compile(r"https?://(?:www\.)?gexf\.net/1\.\d(?:draft)?")
 _STARTS = {
+    "Matrix Market": re.compile(r"\s*%%?MatrixMarket\s", re.IGNORECASE),
+    "GEXF": re.compile(r"\s*(?=<)(?:(?!<graphml).)*?<gexf\b", re.DOTALL),
     "GraphML": re.compile(r"\s*<(\?xml|graphml|!--)"),
     "GML": re.compile(r"(\s*(#.*|Creator\s.*|Version\s.*)\n)*\s*graph\s*\[", re.IGNORECASE),
     "node-link JSON": re.compile(r'\s*\{\s*"\w+"\s*:'),
@@ -28,11 +33,13 @@ def read_graph(path: Path, header: bool | None = None) -> RawGraph:
             raise InputError(f"{path} is Pajek or DOT. Save it as an edge list, GraphML or GML.")
         return read_edge_list(path, header)
     try:
+        if kind == "Matrix Market":
+            return _from_matrix(text, path)
         return _from_json(text) if kind == "node-link JSON" else _from_markup(text, kind)
-    except MemoryError:
+    except (MemoryError, InputError):
         raise
     except Exception as error:  # the parsers raise many kinds, and their messages quote names
-        place = re.search(r"line:? (\d+)|at \((\d+),", str(error))
+        place = re.search(r"line:? (\d+)|at \((\d+),", str(error), re.IGNORECASE)
         near = f" near line {place[1] or place[2]}" if place else ""
         raise InputError(
             f"{path} is not valid {kind}{near}. Export it again, or as an edge list."
@@ -48,6 +55,32 @@ def _from_json(text: str) -> RawGraph:
     )
 
 
+def _from_matrix(text: str, path: Path) -> RawGraph:
+    """A node's name is the number of its row, from 1 as in the file."""
+    from scipy.io import mminfo, mmread
+    from scipy.sparse import coo_array
+
+    banner, _, rest = text.lstrip().partition("\n")
+    # SciPy ignores the end of a line that it cannot parse, and would read 0,5 as 0.
+    if stray := re.search(r"(?m)^(?![ \t]*%)[-+.\deE \t]*+[^\n]", rest, re.ASCII):
+        line = rest.count("\n", 0, stray.start()) + 2
+        raise ValueError(f"line {line}")
+    content = " ".join(["%%MatrixMarket", *banner.lower().split()[1:]]) + f"\n{rest}\n"
+    rows, columns, entries, _, _, symmetry = mminfo(io.BytesIO(content.encode()))
+    if rows != columns:
+        raise InputError(f"{path} has {rows:,} rows and {columns:,} columns. A graph's are equal.")
+    if rows > MAX_NODES:
+        raise InputError(f"{path} has more than the limit of {MAX_NODES:,} nodes.")
+    if not 0 <= entries <= len(content):  # before memory is set aside for them
+        raise InputError(f"{path} has fewer entries than it states. Export it again.")
+    matrix = coo_array(mmread(io.BytesIO(content.encode())))
+    once = (matrix.row >= matrix.col) | (symmetry == "general")  # SciPy adds the mirror images
+    ends = zip((matrix.row[once] + 1).tolist(), (matrix.col[once] + 1).tolist(), strict=True)
+    graph = RawGraph([str(end) for edge in ends for end in edge], [*map(str, range(1, rows + 1))])
+    graph.drop_weightless(matrix.data[once].tolist())
+    return graph
+
+
 def _from_markup(text: str, kind: str) -> RawGraph:
     import networkx as nx
 
@@ -55,19 +88,32 @@ def _from_markup(text: str, kind: str) -> RawGraph:
         graph = nx.parse_graphml(text.lstrip())
         # igraph numbers its nodes n0, n1, ... and keeps their names in an attribute.
         title = "name" if all(re.fullmatch(r"n\d+", node) for node in graph) else None
+    elif kind == "GEXF":
+        # Its versions differ in nothing that is read here, and networkx knows only some of them.
+        text = _GEXF_NAMESPACE.sub("http://www.gexf.net/1.2draft", text.lstrip())
+        graph, title = nx.read_gexf(io.StringIO(text)), "label"
+        for own in graph.nodes.values():
+            own.pop("viz", None)
     else:
         if not re.search(r"\bmultigraph\s+\d", text):  # or a repeated edge is an error
             text = re.sub(r"\bgraph\s*\[", "graph [ multigraph 1 ", text, count=1)
         graph = nx.parse_gml(text, label=None)
         title = "label" if any("label" in own for own in graph.nodes.values()) else "name"
-    names = {node: str(own[title]) for node, own in graph.nodes.items() if title in own}
+    names = {
+        node: str(own[title])
+        for node, own in graph.nodes.items()
+        if own.get(title) not in (None, "")
+    }
     if len(set(names.values())) < len(graph):
         names, title = {node: str(node) for node in graph}, None
     nodes = {
         names[node]: {key: value for key, value in own.items() if key != title}
         for node, own in graph.nodes.items()
     }
-    return _assemble(nodes, [(names[u], names[v], own) for u, v, own in graph.edges(data=True)])
+    found = _assemble(nodes, [(names[u], names[v], own) for u, v, own in graph.edges(data=True)])
+    if kind != "GML" and re.search(r"</graph>\s*<graph\b", text):
+        found.notes.append("it holds several graphs, and only the first is read.")
+    return found
 
 
 def _assemble(

@@ -14,6 +14,7 @@ from .attributes import encode, numeric_columns
 from .features import compile_features, orbit_counts, propagate, sketch
 from .graph import Graph
 from .output import CANDIDATES_FILE, MATCHES_FILE, write_table
+from .scoring import read_truth
 from .sources import simulated_graph, site_graph
 
 MIN_ANCHORS = 10
@@ -61,6 +62,8 @@ class Parties(ClientHalf[MatchingExperiment]):
             }
         if self.node.simulated:
             compile_features(self._settings)
+            if self._settings.truth and 0 in shard:
+                self._remark_on_truth(Path(self._settings.truth))
         return described
 
     def prepare(self, agreed: Tree) -> None:
@@ -154,6 +157,15 @@ class Parties(ClientHalf[MatchingExperiment]):
                 graph = site_graph(self.node.config, self._settings, self.node.note)
             self._graphs[party] = graph, graph.digest()
         return self._graphs[party]
+
+    def _remark_on_truth(self, path: Path) -> None:
+        """Only the referee uses the truth, but notes come from nodes."""
+        graphs = (self._load(party)[0] for party in range(self.experiment.population))
+        rows_of = [{name: row for row, name in enumerate(graph.names)} for graph in graphs]
+        notes: list[str] = []
+        read_truth(path, self.experiment.labels(), rows_of, notes)
+        for text in notes:
+            self.node.note(f"{path.name}: {text}")
 
     def _open(self, client: Client) -> tuple[Graph, np.ndarray]:
         graph, digest = self._load(client.id)

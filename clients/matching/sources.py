@@ -63,7 +63,10 @@ def _from_files(path: Path, table: str | None, settings: Matching, note: Note) -
         raw.attributes = {}
     if table:
         known = {*raw.ends, *raw.nodes}
-        names, columns = read_attributes(Path(table), known)
+        remarks: list[str] = []
+        names, columns = read_attributes(Path(table), known, remarks)
+        for text in remarks:
+            note(f"{Path(table).name}: {text}")
         if lone := len(set(names) - known):
             raw.notes.append(f"{lone:,} nodes of its attribute table have no edge.")
         if bare := len(known - set(names)):

@@ -19,6 +19,7 @@ _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.IGNOREC
 _SPARSE_ENTRY = re.compile(r"(\d+)\s+(.+)", re.ASCII)
 _PLAIN_SPARSE_ROW = re.compile(r"{\d+ [\w.+-]+(?:, ?\d+ [\w.+-]+)*+}", re.ASCII)
 _MEKA_LABELS = re.compile(r":.*-C\s+(-?\d+)")
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 
 
@@ -88,18 +89,47 @@ def read_arff(path: Path) -> Table:
 
     text, remaining = read_rows_text(path), lines()
     try:
-        relation, attributes = _read_header(remaining)
+        relation, attributes, titles = _read_header(remaining)
         values = _read_rows(remaining, attributes)
     except ValueError as error:
         raise InputError(f"{path}, line {number}: {error}.") from None
     names = [attribute.name for attribute in attributes]
     count = int(match[1]) if (match := _MEKA_LABELS.search(relation[:1000])) else 0
     labels = names[:count] if count >= 0 else names[count:]
-    return Table(values, [attribute.column() for attribute in attributes], labels, source=str(path))
+    columns = [attribute.column() for attribute in attributes]
+    notes = [f"Took {titles:,} of the lines above the attributes for a title."] * bool(titles)
+    notes = [f"{path.name}: {text}" for text in notes + _doubts(values, columns)]
+    return Table(values, columns, labels, source=str(path), notes=notes)
 
 
-def _read_header(lines: Iterator[str]) -> tuple[str, list[_Attribute]]:
-    relation, attributes = "", {}
+def _doubts(values: np.ndarray | csr_array, columns: list[Column]) -> list[str]:
+    """Rows that fit the attributes, and so are kept, but look like a header or a total."""
+    if not isinstance(values, np.ndarray) or len(values) < 3:
+        return []
+    first, last = (
+        [
+            column.categories[int(value)] if column.categories and value >= 0 else f"{value:.15g}"
+            for column, value in zip(columns, row, strict=True)
+        ]
+        for row in (values[0], values[-1])
+    )
+    width, doubts = len(columns), []
+    headers = [[column.name for column in columns], [str(len(values) - 1), str(width)]]
+    if width > 2:
+        headers += [[str(start + place) for place in range(width)] for start in (0, 1)]
+    if first in headers:
+        doubts.append("The first row is read as data. If it is a header or a count, remove it.")
+    amounts = values[:, [column.categories is None for column in columns]]
+    sums = np.nansum(amounts[:-1], axis=0)
+    adds_up = len(values) > 5 and sums.any() and np.allclose(amounts[-1], sums, atol=0)
+    if adds_up or (_TOTAL.fullmatch(last[0]) and (values[:-1, 0] != values[-1, 0]).all()):
+        doubts.append("The last row is read as data. If it holds totals, remove it.")
+    return doubts
+
+
+def _read_header(lines: Iterator[str]) -> tuple[str, list[_Attribute], int]:
+    """The relation, the attributes, and how many lines were titles."""
+    relation, attributes, titles = "", {}, 0
     for line in map(str.strip, lines):
         keyword = line.split(maxsplit=1)[0].lower().rstrip(",;") if line else ""
         if keyword == "@relation":
@@ -109,9 +139,11 @@ def _read_header(lines: Iterator[str]) -> tuple[str, list[_Attribute]]:
                 raise ValueError(f"the attribute '{attribute.name}' is declared twice")
             attributes[attribute.name] = attribute
         elif keyword == "@data" and attributes:
-            return relation, list(attributes.values())
-        elif attributes:  # before them, anything else is a title
+            return relation, list(attributes.values()), titles
+        elif attributes or keyword.startswith("@at"):
             raise ValueError(f"expected @attribute or @data, but found '{line[:40]}'")
+        else:
+            titles += 1
     raise ValueError("the file ends before @data" if attributes else "there is no @attribute line")
 
 

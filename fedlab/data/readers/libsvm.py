@@ -15,18 +15,18 @@ from ..table import MAX_COLUMNS, Column, Table
 _NUMBER = r"[+-]?(?:\d++(?:[.,]\d*+)?|\.\d++)(?:[eE][+-]?\d++)?"
 _ENTRY = re.compile(rf"\d{{1,9}}:{_NUMBER}", re.ASCII)
 _ENTRIES = re.compile(rf"(?:{_ENTRY.pattern}(?:\s++|$))*+", re.ASCII)
-_SIZES = re.compile(r"\d+ \d+ \d+")
+_SIZES = re.compile(r"\d+\s+\d+(?:\s+\d+)?")
 
 
 def read_libsvm(path: Path, *, task: str | None = None, decimal: str | None = None) -> Table:
     """LIBSVM's sparse rows, `LABEL INDEX:VALUE ...`, with several labels as `3,7`."""
-    text, labels, numbers, notes = read_rows_text(path), list[str](), array("i"), list[str]()
+    text, labels, numbers, titles = read_rows_text(path), list[str](), array("i"), list[int]()
     indices, values, ends = array("i"), array("d"), [0]
     for number, line in enumerate(lines_of(text), 1):
         if not (line := line.partition("#")[0].replace(";", " ").strip()).strip(", \t"):
             continue
         if not labels and (_SIZES.fullmatch(line) or _is_title(line)):
-            notes.append(f"{path.name}: Took line {number} for a title.")
+            titles.append(number)
             continue
         try:
             label, own, entries = _read_row(line)
@@ -39,6 +39,19 @@ def read_libsvm(path: Path, *, task: str | None = None, decimal: str | None = No
         ends.append(len(values))
     if not indices:
         raise InputError(f"{path} has no rows like `1 3:0.5 7:1`.")
+    notes = []
+    if ends[1] == 0 and labels[0] == str(len(labels) - 1) and labels.count(labels[0]) == 1:
+        del labels[0], ends[0]  # the number of rows
+        titles.append(numbers.pop(0))
+    if titles:
+        which = f"line {titles[0]}" if len(titles) == 1 else f"lines {titles[0]} to {titles[-1]}"
+        notes.append(f"{path.name}: Took {which} for a title.")
+    for row in (0, len(labels) - 1):
+        if ends[row] == ends[row + 1] and labels.count(labels[row]) == 1:
+            notes.append(
+                f"{path.name}: Line {numbers[row]} has no feature, and is read as a row of zeros. "
+                "If it is a title, a count or a total, remove it."
+            )
     first, last = min(np.min(indices), 1), np.max(indices)
     inputs = csr_array((values, np.array(indices) - first, ends), (len(labels), last - first + 1))
     inputs.sort_indices()
@@ -63,7 +76,7 @@ def read_libsvm(path: Path, *, task: str | None = None, decimal: str | None = No
         source=str(path),
         task=task if task == "multilabel" else None,
         open_ended=True,
-        notes=notes[:1],
+        notes=notes,
     )
 
 

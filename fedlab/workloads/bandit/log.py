@@ -138,7 +138,7 @@ class Log(File):
         rewards = np.full(len(table), np.nan)
         if table.has(self.reward) or not late:
             rewards = numbers_in(table, require_column(table, self.reward, "reward"), True)
-        ids = _ids(self, path, require_column(table, self.event, "event")) if late else ()
+        ids = _ids(self, path, table, self.event) if late else ()
         table = table.without([*filter(table.has, (self.probability, self.reward, self.event))])
         table = replace(table, labels=[action]).with_column(*as_categories(*table.column(action)))
         return Entries(table, probabilities, rewards, (), ids)
@@ -150,8 +150,9 @@ class Log(File):
         late = file._read(path, None, only=[self.reward])
         assert late is not None
         rewards = numbers_in(late, require_column(late, self.reward, "reward"), True)
-        event = require_column(late, self.event, "event")
-        ids = _ids(file, path, event) if len(late) else ()
+        require_column(late, self.event, "event")
+        ids = _ids(file, path, late, self.event) if len(late) else ()
+        entries.table.notes.extend(late.notes)
         return entries.join(late, ids, rewards, self.repeated_rewards)
 
     def _client_files(self) -> dict[str, Path]:
@@ -191,10 +192,17 @@ class Log(File):
         return LogData(**{f.name: getattr(data, f.name) for f in fields(data)}, outcomes=outcomes)
 
 
-def _ids(file: File, path: Path, name: str) -> list[str]:
+def _ids(file: File, path: Path, table: Table, event: str) -> list[str]:
     """As they are written: as numbers, long ids would be rounded and 007 would be 7."""
+    name = require_column(table, event, "event")
     like = Table(np.empty((0, 1)), [Column(name, ())])
-    return File.read(file, path, like, only=[name], verbatim=True).texts(name)
+    ids = File.read(file, path, like, only=[name], verbatim=True).texts(name)
+    if len(ids) != len(table):  # rewards would go to the wrong events
+        raise InputError(
+            f"{path} has {len(table):,} rows, but {len(ids):,} event ids. "
+            "Remove its titles and totals, and give every row an id."
+        )
+    return ids
 
 
 def _text_column(name: str, texts: list[str]) -> tuple[Column, np.ndarray]:

@@ -8,6 +8,7 @@ import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from scipy.sparse import csr_array
@@ -21,7 +22,9 @@ MAX_ARMS = 10_000
 
 _NUMBER = re.compile(r"[+-]?(?:\d++(?:\.\d*+)?|\.\d++)(?:[eE][+-]?\d++)?", re.ASCII)
 _ALMOST_A_NUMBER = re.compile(r"(?i)[+-]?(?:\d++,\d++|nan|inf(?:inity)?)|")
-_SIGNATURE = re.compile(rb"(?m)^(?:shared +|(?:[\d.:-]++ )*?\d+:[-\d.]+:[\d.]+ [^|\n]*)\|")
+_SIGNATURE = re.compile(
+    rb"(?m)^(?:shared[ \t]+|(?:[\d.:-]++[ \t])*?\d+:[-\d.]+:[\d.]+[ \t][^|\n]*)\|"
+)
 
 
 @dataclass
@@ -103,7 +106,11 @@ def read_vw(path: Path, arm_feature: str | None) -> tuple[Table, list[Event]]:
                 )
     except CellError as error:
         raise InputError(f"{path}, line {error.row}: {error}.") from None
-    return contexts.table(str(path)), events
+    table = contexts.table(str(path))
+    if titles := _title_lines(text):
+        which = f"line {titles[0]}" if len(titles) == 1 else f"lines {titles[0]} to {titles[-1]}"
+        table.notes.append(f"{path.name}: Took {which} for a title.")
+    return table, events
 
 
 def parse_features(text: str) -> dict[str, float]:
@@ -134,6 +141,13 @@ def _number(text: str) -> float:
     if not _NUMBER.fullmatch(text) or abs(float(text)) > 3e38:
         raise ValueError(f"'{text[:40]}' after a colon is not a number such as 0.5")
     return float(text)
+
+
+def _title_lines(text: str) -> list[int]:
+    """The lines above the first event that are neither empty nor comments."""
+    first = next(_blocks(text), None)
+    above = islice(lines_of(text), first[0].number - 1 if first else 0)
+    return [number for number, line in enumerate(above, 1) if line.strip()[:1] not in ("", "#")]
 
 
 def _blocks(text: str) -> Iterator[list[_Line]]:

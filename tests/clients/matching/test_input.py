@@ -1,10 +1,13 @@
 import gzip
 import json
+import re
 
 import networkx as nx
 import numpy as np
 import pytest
 from kit import shared
+from scipy.io import mmwrite
+from scipy.sparse import coo_array
 
 from fedlab import InputError
 from fedlab.clients.matching.attributes import encode, numeric_columns, read_attributes, select
@@ -223,3 +226,131 @@ def test_truth_follows_its_header(file):
         read_truth(file("y a\nx b\n"), ["left", "right"], rows_of)
     with pytest.raises(InputError, match="must name these graphs: left, right"):
         read_truth(file("left,wrong\na,y\n"), ["left", "right"], rows_of)
+
+
+def said(path, header=None):
+    return " ".join(read_graph(path, header).notes)
+
+
+@pytest.mark.parametrize("names", [NUMBERS, WORDS, [*"01234"], [*"12345"]])
+@pytest.mark.parametrize("form", ["{} {}", "{}\t{}\t0.5"])
+@pytest.mark.parametrize("top", ["5 6", "6\t5", "5 5 6", "% sizes\n5 12", "Our links\n5 6", "5"])
+def test_a_count_line_is_no_edge(file, names, form, top):
+    path = file(f"{top}\n".replace(" 5 ", "\t5\t") + lines(names, form))
+    assert edges_in(path) == expected(names)
+    assert "line" in said(path)
+
+
+def test_counts_that_do_not_fit_are_pointed_out_and_an_edge_is_not(file):
+    assert "line 1 is read as an edge" in said(file("5 70\n" + lines(NUMBERS)))
+    assert frozenset("56") in edges_in(file("5 6\n" + lines(NUMBERS)), header=False)
+    for seed in range(50):
+        edges = np.random.default_rng(seed).permutation(nx.gnm_random_graph(30, 90, seed).edges)
+        raw = read_graph(file("".join(f"{u} {v}\n" for u, v in edges)))
+        assert (len(raw.ends), raw.notes) == (180, [])
+
+
+@pytest.mark.parametrize("names", [NUMBERS, WORDS])
+@pytest.mark.parametrize("end", ["Total,6", "Grand Total,,9.5", "(6 rows)", "Edges: 6\nNodes,5"])
+def test_totals_below_the_edges_are_left_out_with_a_note(file, names, end):
+    path = file(lines(names, "{},{}") + end)
+    assert edges_in(path) == expected(names)
+    assert "the edges end at line 6" in said(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "note"),
+    [
+        ("0,1\n" + lines(WORDS, "{},{}"), WORDS, "start at line 2"),
+        (",0,1\n" + lines(NUMBERS, "7,{},{}"), NUMBERS, "start at line 2"),
+        (2 * ("from,to\n" + lines(WORDS, "{},{}")), WORDS, "line 8 is left out"),
+        (lines(WORDS, "{} {}\t0.5"), WORDS, "tabs and spaces"),
+        (lines(NUMBERS, "{}\t{} 2"), NUMBERS, "tabs and spaces"),
+        (lines(WORDS, "{}\t{}\t1").replace("\t", " ", 1), WORDS, "as in line 1"),
+        (lines(WORDS) + "#tag ann\n", WORDS, "line 7 is left out as comments"),
+        (
+            "from to\n" + "".join(f"{n} {e}\n" for n, e in enumerate(lines(WORDS).splitlines(), 1)),
+            WORDS,
+            "counts the lines",
+        ),
+    ],
+)
+def test_other_lines_that_are_no_edges_get_a_note(file, content, names, note):
+    assert edges_in(path := file(content)) == expected(names)
+    assert note in said(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        ("0,1\n" + lines(NUMBERS, "{},{}"), "line 1 is read as an edge"),
+        (lines(NUMBERS, "{},{}") + "Subtotal,6\n" + lines(NUMBERS, "{},{}"), "line 7 is unlike"),
+        (lines(WORDS, "{},{}") + "Exported,today\n", "line 7 is unlike"),
+        ("0,a,b\n1,b,c\n2,c,d\n3,d,a\n", "first column counts the lines"),
+    ],
+)
+def test_a_doubtful_line_is_kept_with_a_note(file, content, note):
+    assert note in said(file(content, "graph.csv"))
+
+
+@pytest.mark.parametrize("version", ["1.1draft", "1.2draft", "1.3"])
+def test_gexf_has_its_labels_as_names(file, version):
+    graph = nx.Graph(EDGES)
+    nx.set_node_attributes(graph, dict(enumerate(PHRASES)), "label")
+    graph.add_node(9, label="Zoë", age=31, viz={"size": 2.0})
+    graph.add_edge(9, 0, weight=0.0)
+    text = "\n".join(nx.generate_gexf(graph)).replace("1.2draft", version)
+    path = file(f'<?xml version="1.0" encoding="UTF-8"?>\n{text}'.encode("utf-16"))
+    assert edges_in(path) == expected(PHRASES)
+    assert read_graph(path).attributes == {"age": {"Zoë": "31"}}
+
+
+@pytest.mark.parametrize("symmetry", ["general", "symmetric"])
+@pytest.mark.parametrize("form", [np.array, coo_array])
+def test_matrix_market_numbers_nodes_from_one_and_keeps_lone_ones(tmp_path, symmetry, form):
+    matrix = np.zeros((6, 6))
+    matrix[tuple(np.transpose(EDGES))] = 0.5
+    mmwrite(path := tmp_path / "graph.mtx", form(matrix + matrix.T), symmetry=symmetry)
+    assert edges_in(path) == expected("12345")
+    assert Graph.build(read_graph(path), path).names == [*"123456"]
+
+
+MATRIX = "%%MatrixMarket matrix coordinate real general\n"
+ENTITIES = "".join(f'<!ENTITY e{n + 1} "{10 * f"&e{n};"}">' for n in range(9))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (MATRIX + "3 4 1\n1 2 1\n", "3 rows and 4 columns"),
+        (MATRIX + "3000000 3000000 1\n1 2 1\n", "limit of 2,000,000 nodes"),
+        (MATRIX + "3 3 99999999999\n1 2 1\n", "fewer entries"),
+        (MATRIX + "3 3 2\n1 2 1\n", "not valid Matrix Market"),
+        (MATRIX + "3 3 1\n1 2 1\n2 3 1\n", "not valid Matrix Market"),
+        (MATRIX + "3 3 1\n1 2 0,5\n", "near line 3"),
+        (f'<!DOCTYPE g [<!ENTITY e0 "a">{ENTITIES}]><gexf>&e9;</gexf>', "not valid GEXF"),
+        ('<!DOCTYPE g [<!ENTITY e SYSTEM "other.txt">]><gexf>&e;</gexf>', "not valid GEXF"),
+        ("c a graph\np edge 3 2\ne 1 2\ne 2 3\n", "DIMACS"),
+        ("4 6\n2 3 4\n1 3 4\n1 2 4\n1 2 3\n", "METIS"),
+    ],
+    ids=lambda text: text[-20:],
+)
+def test_a_file_that_is_no_plain_graph_is_refused(file, content, message):
+    with pytest.raises(InputError, match=message):
+        read_graph(file(content))
+
+
+def test_titles_and_totals_of_an_attribute_table_are_no_nodes(file):
+    path, notes = file("People\nnode,age\na,1\nnode,age\nb,2\nTotal,3\n"), []
+    assert read_attributes(path, {"a", "b"}, notes) == (["a", "b"], {"age": {"a": "1", "b": "2"}})
+    assert [re.findall(r"line \d", note) for note in notes] == [["line 2"], ["line 4"], ["line 6"]]
+
+
+@pytest.mark.parametrize(
+    ("top", "end"), [("0,1\n", ""), ("3\n", ""), ("ours,theirs\n", ""), ("", "Total,3\n")]
+)
+def test_a_header_or_total_of_the_truth_is_no_pair(file, top, end):
+    rows_of, notes = 2 * [{str(n): n for n in range(4)}], []
+    truth = read_truth(file(f"{top}0,2\n1,3\n3,1\n{end}"), ["left", "right"], rows_of, notes)
+    assert truth.tolist() == [[0, 2], [1, 3], [3, 1]]
+    assert len(notes) == 1 and "left out" in notes[0]
