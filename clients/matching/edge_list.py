@@ -65,7 +65,7 @@ def read_edge_list(path: Path, header: bool | None) -> RawGraph:
             "rows, remove it, or head the two ends source and target."
         )
     widths = {len(cells) for _, cells in rows}
-    ends, weights = [], []
+    ends, weights = list[str](), []
     for line, cells in rows:
         if len(cells) <= max(first, second) or not cells[first] or not cells[second]:
             raise InputError(f"{path}, line {line}: an edge needs the names of two nodes.")
