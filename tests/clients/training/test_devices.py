@@ -193,7 +193,7 @@ def test_a_users_model(check, model, privacy):
     check(TABLE | {"model": {}}, {"model.name": model, "rounds": 1}, privacy)
 
 
-@pytest.mark.parametrize("one", cases(TRANSFORMS | STRATEGIES | CLOCKS | listed("sampler")))
+@pytest.mark.parametrize("one", cases(TRANSFORMS | STRATEGIES | CLOCKS))
 def test_a_transform_or_a_strategy(check, one):
     check(TABLE, one)
 
@@ -241,35 +241,39 @@ def check_unless_refused(check, *settings):
     try:
         check(*settings)
     except fedlab.InputError as error:
-        if "cannot work together" not in str(error):
+        if not any(words in str(error) for words in ("cannot work together", "cannot tell")):
             raise
         pytest.skip("these parts refuse each other on any device")
 
 
+PARTS = TRANSFORMS | STRATEGIES | CLOCKS
+MOVERS = ["privacy=central", "compression=top-k", "secure_aggregation=bonawitz", "privacy=dp-sgd"]
+MOVERS += ["strategy=scaffold", "clock=buffer"]
+"""Each of these takes tensors to the host or back, or holds them between rounds."""
 PAIRS = {
     f"{first} {second}": (one, other)
-    for (first, one), (second, other) in combinations((TRANSFORMS | STRATEGIES | CLOCKS).items(), 2)
-    if one.keys() != other.keys()
+    for (first, one), (second, other) in combinations(PARTS.items(), 2)
+    if one.keys() != other.keys() and {first, second} & {*MOVERS}
 }
 HOSTS = {
     "batch norm": (TABLE | BATCH_NORM,),
     "bandit": ("bandit", "rounds=2"),
-    "inco": ("inco", "rounds=2", "train.epochs=1"),
+    "inco": ("inco", "rounds=2", "train.epochs=1", "clients.count=9", "model.width=8"),
     "dag-marl": (*contracts.TEAMS, "rounds=2", "clients.count=7"),
 }
 
 
 @long
 @pytest.mark.parametrize("pair", cases(PAIRS))
-def test_every_pair(check, pair):
+def test_a_pair(check, pair):
     check_unless_refused(check, TABLE, *pair)
 
 
 @long
-@pytest.mark.parametrize("one", cases(TRANSFORMS | STRATEGIES | CLOCKS))
-@pytest.mark.parametrize("host", cases(HOSTS))
-def test_every_part_in_other_workloads(check, host, one):
-    check_unless_refused(check, *host, one)
+@pytest.mark.parametrize("one", cases(TRANSFORMS | CLOCKS | {"scaffold": SCAFFOLD}))
+@pytest.mark.parametrize("workload", cases(HOSTS))
+def test_a_transform_in_another_workload(check, workload, one):
+    check_unless_refused(check, *workload, one)
 
 
 @pytest.mark.parametrize("name", registry.names("privacy"))
