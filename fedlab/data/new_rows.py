@@ -136,9 +136,9 @@ def _unknown_categories(own: Column, values: np.ndarray, agreed: Column) -> Iter
 def _bounds(schema: Schema, index: int) -> list[float]:
     if schema.bounds:
         return schema.bounds[index]
-    if not schema.scale:
+    if not (scale := schema.scale or schema.sparse_scale):
         return []
-    reach = _FAR_DEVIATIONS * schema.scale[index]
+    reach = _FAR_DEVIATIONS * scale[index]
     return [schema.mean[index] - reach, schema.mean[index] + reach]
 
 
