@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from fedlab.core import InputError
+from fedlab.plugins.user_code import place_of
 from fedlab.protocol.engine import LostState
 from fedlab.protocol.run_folder import is_disk_full
 from fedlab.protocol.updates import Dropped
@@ -18,7 +19,7 @@ def failure(client: int, error: Exception) -> Dropped:
     if isinstance(error, InputError | LostState) or is_disk_full(error):
         raise error
     logger.debug("client %d failed", client, exc_info=error)
-    return Dropped(client, f"{type(error).__name__}: {error}")
+    return Dropped(client, f"{type(error).__name__}: {error}{place_of(error)}")
 
 
 class ChunkQueue:

@@ -27,6 +27,7 @@ class LearningState(TypedDict, total=False):
     """The server optimizer's state, flat."""
     transforms: dict[str, Tree]
     clock: Tree
+    plateau: Tree
     released: Tensors | None
     """A model to score and save in place of `model`, such as a repaired one."""
     line: Metrics

@@ -95,6 +95,11 @@ def test_the_readme(reader, short):
     assert reader.commands and all(run.status == "finished" for run in fedlab.load_study(".").runs)
 
 
+def test_from_your_own_code(reader):
+    reader.follow("docs/own-code.md")
+    assert fedlab.load("runs/loop").metrics["test_accuracy"] > 0.85
+
+
 def test_the_tutorial(reader, short):
     reader.downloads = adult(rows=3000)
     reader.follow("docs/tutorial.md")

@@ -41,7 +41,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
     ) -> None:
         super().__init__(experiment, node)
         self._data = data or experiment.data.open(experiment.clients, experiment.seed, node)
-        self._test_rows = self._data.test
+        self._test_rows, self._own_scoring = self._data.test, experiment.evaluation.own_scoring()
 
     def describe(self, shard: range) -> Tree:
         data = self._data
@@ -96,6 +96,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         load = self._data.test if split == "test" else self._data.validation
         statistics, apart = self._scorer.statistics if wanted else None, wanted == "apart"
         evaluator = Evaluator(self._learner, load, self._score, split, statistics, self._data.train)
+        evaluator.function = self._own_scoring
         for found in evaluator.run(request, apart):
             if isinstance(found, Scored) and wanted:
                 self._share(found, apart)

@@ -15,7 +15,7 @@ from fedlab.core.stacked import Gradient, formed
 from .device import precision
 from .gradients import StackedGradients
 from .schedule import Schedule
-from .trainer import Chunk, Trainer
+from .trainer import Chunk, Trainer, shortened
 
 CHUNK_BYTES = 6 << 20
 """For a chunk's weights and activations. Past the cache, a larger chunk is slower."""
@@ -43,7 +43,7 @@ class BatchedTrainer(Trainer):
     @torch.no_grad()
     def run(
         self, chunk: Chunk, local: LocalRun, descent: Descent, buffers: Tensors, schedule: Schedule
-    ) -> Tensor:
+    ) -> dict[str, Tensor]:
         rows = chunk.pool.rows.on(self._network.device)
         self._start(local)
         fused = fuses(local, descent)
@@ -60,7 +60,7 @@ class BatchedTrainer(Trainer):
                     running += losses
         if before is not None:
             local.scratch[SUM] = self._sum_of_gradients(before, local)
-        return total / local.steps
+        return {"loss": total / local.steps}
 
     def _start(self, local: LocalRun) -> None:
         if local.train.momentum:
@@ -94,7 +94,10 @@ class BatchedTrainer(Trainer):
         return before
 
     def _step(self, gradients: Mapping[str, Gradient], local: LocalRun, descent: Descent) -> None:
-        g, train = descent.direction(formed(gradients, local.y), local), local.train
+        train = local.train
+        g = descent.direction(
+            shortened(formed(gradients, local.y), train.clip_norm, descent), local
+        )
         if train.weight_decay:
             g = g + train.weight_decay * local.y
         if train.momentum:
@@ -107,7 +110,7 @@ class BatchedTrainer(Trainer):
 
 def fuses(local: LocalRun, descent: Descent) -> bool:
     train = local.train
-    if descent.correction or train.momentum:
+    if descent.correction or train.momentum or train.clip_norm:
         return False
     # The way that the weights went must tell the gradients, and not be lost in rounding.
     readable = not train.weight_decay and len(descent.moved) == len(local.y) and train.lr >= 1e-3

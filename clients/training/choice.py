@@ -25,6 +25,7 @@ from fedlab.plugins.compatibility import Traits, check_compatible
 
 from .batched import BatchedTrainer
 from .gradients import own_gradients, vmap_gradients
+from .own_loop import LoopTrainer
 from .plain import PlainTrainer
 from .private import PrivateTrainer, is_factored
 from .trainer import Trainer
@@ -40,6 +41,8 @@ def choose_trainer(
 ) -> Trainer:
     if not network.parameters:
         raise InputError(f"model.name: '{experiment.model.name}' has nothing to train.")
+    if loop := experiment.train.own_loop():
+        return LoopTrainer(experiment, network, loop, node)
     if experiment.privacy and experiment.privacy.per_example:
         privacy = cast(ExamplePrivacy, experiment.privacy)
         vmaps = _vmaps(experiment, network, task, schema)
@@ -111,6 +114,8 @@ def _known_obstacle(
 ) -> str | None:
     if penalized:
         return "a penalty concerns a client's whole batch"
+    if experiment.train.accumulate > 1:
+        return "train.accumulate holds one batch in memory at a time"
     if experiment.strategy.has("extra_loss"):
         return "the strategy's extra loss concerns a client's whole batch"
     if how := experiment.ruled_out(Property.SGD):

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from fedlab.base.randomness import seeded_globals
 from fedlab.base.tensors import is_finite
-from fedlab.core import Groups, Pool, Tensors, Update
+from fedlab.core import Groups, InputError, Pool, Tensors, Update
 from fedlab.core.scoring import Scores
+from fedlab.plugins.functions import UserFunction
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request
 
 from ..failures import ChunkQueue
 from .learner import Learner
+from .loader import Loader, returned_metrics
 from .scoring import RowScores, Statistics, row_sums
 
 
@@ -40,10 +43,12 @@ class Evaluator:
     training_rows: Callable[[list[int]], Pool] | None = None
     """For a strategy that adapts the model before it is scored."""
     skip_nan: bool = False
+    function: UserFunction | None = None
+    """The user's own scoring, which takes the place of `score` and `statistics`."""
 
     def run(self, request: Request, apart: bool = False) -> Iterator[Scored | Dropped]:
         # With one model for all, one forward pass serves all.
-        alone = apart or self._personal
+        alone = apart or self._personal or self.function
         chunks = ChunkQueue([[c] for c in request.clients] if alone else [request.clients])
         for clients in chunks:
             with chunks.attempt(clients):
@@ -71,7 +76,10 @@ class Evaluator:
         for prefix, weights in self._models(request, clients[0]).items():
             network.load(weights)
             asked = self.score, self.statistics, self.skip_nan
-            own, tables[prefix] = row_sums(network, clients, pool, *asked)
+            if self.function:
+                own = self._own_sums(self.function, request, clients[0], pool)
+            else:
+                own, tables[prefix] = row_sums(network, clients, pool, *asked)
             scores.sums |= {prefix + name: total for name, total in own.sums.items()}
             scores.counts |= {prefix + name: count for name, count in own.counts.items()}
         everything = [*scores.sums.values(), *tables.flat().values()]
@@ -80,3 +88,17 @@ class Evaluator:
         sizes = torch.from_numpy(pool.sizes).double()
         scores.client_means = {name: total / sizes for name, total in scores.sums.items()}
         return Scored(clients, Tensors(), sizes, scores.to_metrics(), statistics=tables)
+
+    def _own_sums(
+        self, function: UserFunction, request: Request, client: int, pool: Pool
+    ) -> Scores[Tensor]:
+        network, experiment, size = self.learner.network, self.learner.experiment, pool.sizes[0]
+        rows, width = pool.rows.on(network.device), experiment.train.batch_size
+        parts = torch.from_numpy(pool.row_numbers()).split(width or int(size))
+        loader = Loader(pool, width, len(parts), lambda _: map(rows.take, parts), network.device)
+        values = {"round": request.round, "client": client, "device": network.device}
+        with seeded_globals(experiment.seed, "evaluate", client):
+            result = function(network.module.eval(), loader, values)
+        if not (means := returned_metrics(function.name, result, self.split)):
+            raise InputError(f"{function.name} returned nothing. Return a loss, or a dict.")
+        return Scores({name: torch.from_numpy(mean * pool.sizes) for name, mean in means.items()})

@@ -30,7 +30,7 @@ from fedlab.core import (
     choose_device,
 )
 from fedlab.core.model import Network
-from fedlab.core.transform import transforms_of
+from fedlab.core.transform import TRAINING, transforms_of
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request
 
@@ -73,7 +73,7 @@ class Learner:
         node: Node,
         penalized: bool = False,
     ) -> None:
-        self._experiment, self._strategy, self._task = experiment, experiment.strategy, task
+        self.experiment, self._strategy, self._task = experiment, experiment.strategy, task
         self.network = Network(experiment.model, schema, experiment.strategy, experiment.seed)
         self._trainer = choose_trainer(experiment, self.network, task, schema, node, penalized)
         self.network.move_to(choose_device(experiment.device))
@@ -82,7 +82,10 @@ class Learner:
         variables = self._strategy.client_variables(y) | self._trainer.client_variables(y)
         self._first_variables = Groups(variables).flat()
         self._stateful = bool(
-            self.network.kept or self._first_variables or experiment.train.keep_optimizer
+            self.network.kept
+            or self._first_variables
+            or experiment.train.keep_optimizer
+            or self._trainer.keeps_loop_state
         )
         self.adapts = experiment.strategy.has("adapt")
         self.transforms = None
@@ -121,7 +124,8 @@ class Learner:
         weights = data.pool.sizes if data.weights is None else data.weights
         uniform = self._strategy.weighting == "uniform"
         counts = torch.from_numpy(np.ones(len(clients)) if uniform else weights).double()
-        metrics = {"train_loss": chunk.losses.cpu() * counts} | data.metrics
+        metrics = {TRAINING + name: own.cpu() * counts for name, own in chunk.metrics.items()}
+        metrics |= data.metrics
         updates = StackedUpdates(clients, values.flat(), counts, metrics, data.states or None)
         if self._stateful:
             updates.states = self._states(chunk, local, kept, data)
@@ -183,6 +187,7 @@ class Learner:
             weights,
             data.penalty,
             states[0].get("optimizer") if states else None,
+            states[0].get("loop") if states else None,
         )
         return chunk, LocalRun(
             clients,
@@ -200,6 +205,8 @@ class Learner:
     ) -> list[Tree]:
         variables = unstacked(local.state.flat(), len(kept))
         more = {"optimizer": chunk.optimizer_state} if chunk.train.keep_optimizer else {}
+        if self._trainer.keeps_loop_state:
+            more["loop"] = chunk.loop_state
         return [
             {"model": model, "strategy": strategy} | more | own
             for model, strategy, own in zip(

@@ -1,5 +1,6 @@
 """The plain trainer: one client at a time, with autograd and any PyTorch optimizer."""
 
+from abc import abstractmethod
 from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import replace
@@ -7,21 +8,23 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fedlab.core import InputError, LearningExperiment, LocalRun, Task, Tensors, Train, seeded_torch
-from fedlab.core.local_run import OFFSET, Descent
+from fedlab.core.local_run import Descent
 from fedlab.core.model import Network
 
 from .device import on_host, precision
 from .objective import Objective
 from .schedule import Schedule
-from .trainer import Chunk, Trainer
+from .trainer import Chunk, Trainer, shortened
 
 
-class PlainTrainer(Trainer):
-    def __init__(self, experiment: LearningExperiment, network: Network, task: Task) -> None:
+class SingleTrainer(Trainer):
+    """One client at a time, in the module's own tensors. A subclass takes the steps."""
+
+    def __init__(self, experiment: LearningExperiment, network: Network) -> None:
         super().__init__(experiment, network)
-        self._loss = Objective(network, task, experiment.strategy)
         try:  # The first one also takes a second to import; that is set-up, not a round.
             self._optimizer(experiment.train, ())
         except ValueError as error:
@@ -29,46 +32,90 @@ class PlainTrainer(Trainer):
 
     def run(
         self, chunk: Chunk, local: LocalRun, descent: Descent, buffers: Tensors, schedule: Schedule
-    ) -> Tensor:
-        rows = chunk.pool.rows.on(self._network.device)
-        network, frozen = self._network, local.y.keys() - descent.moved
-        stack, live = local.y | buffers, network.live()
+    ) -> dict[str, Tensor]:
+        network, stack = self._network, local.y | buffers
         network.load({name: tensor[0] for name, tensor in stack.items()})
         network.module.train()
-        parameters, optimizer = live.only(network.trained), self._optimizer(local.train, frozen)
+        optimizer = self._optimizer(local.train, local.y.keys() - descent.moved)
         if chunk.optimizer_state:
             stored = deepcopy(chunk.optimizer_state)
             optimizer.load_state_dict(optimizer.state_dict() | {"state": stored})
+        live = network.live()
         view = replace(local, y=live.only(local.y).map(lambda tensor: tensor.detach()[None]))
-        directed = descent.correction or descent.averaged or OFFSET in local.scratch
-        losses: dict[int, Tensor] = {}
-
-        def gradient_at(step: int, count: int) -> Tensor:
-            with torch.enable_grad(), precision(local.train, network.device):
-                loss = self._loss(schedule.batch(rows, step, 1, count), view, chunk.penalty)
-            found = torch.autograd.grad(loss, [*parameters.values()], materialize_grads=True)
-            g = Tensors(zip(parameters, found, strict=True))
-            if directed:
-                # A copy: autograd may hand out one tensor twice, and a strategy may overwrite it.
-                g |= descent.direction(g.only(local.y).stacked(1), view).map(lambda t: t[0])
-            for name, gradient in g.items():
-                parameters[name].grad = gradient
-            losses.setdefault(step, loss.detach())
-            return loss
-
-        with seeded_torch(self._experiment.seed, "train", local.clients[0], schedule.round):
-            for step, count in enumerate(schedule.counts[:, 0].tolist()):
-                optimizer.step(partial(gradient_at, step, count))  # type: ignore[arg-type]
+        metrics = self._take_steps(chunk, view, descent, schedule, optimizer)
         if local.train.keep_optimizer:
             chunk.optimizer_state = on_host(optimizer.state_dict()["state"])
         for name, tensor in stack.items():
             tensor[0] = live[name].detach()
-        return torch.stack([*losses.values()]).float().mean()[None]
+        return metrics
 
-    def _optimizer(self, train: Train, frozen: Collection[str]) -> torch.optim.Optimizer:
+    @abstractmethod
+    def _take_steps(
+        self,
+        chunk: Chunk,
+        local: LocalRun,
+        descent: Descent,
+        schedule: Schedule,
+        optimizer: Optimizer,
+    ) -> dict[str, Tensor]: ...
+
+    def _set_gradients(
+        self, g: Tensors, parameters: Tensors, local: LocalRun, descent: Descent
+    ) -> None:
+        """From a batch's gradients to what the optimizer follows."""
+        if bound := local.train.clip_norm:
+            g = shortened(g.stacked(1), bound, descent).map(lambda t: t[0])
+        if descent.is_directed(local):
+            # A copy: autograd may hand out one tensor twice, and a strategy may overwrite it.
+            g |= descent.direction(g.only(local.y).stacked(1), local).map(lambda t: t[0])
+        for name, gradient in g.items():
+            parameters[name].grad = gradient
+
+    def _optimizer(self, train: Train, frozen: Collection[str]) -> Optimizer:
         by_rate: dict[float, list[Tensor]] = {}
         for name, tensor in self._network.live().only(self._network.trained).items():
             if name not in frozen:
                 by_rate.setdefault(self._rate_factors[name] * train.lr, []).append(tensor)
         groups = [{"params": tensors, "lr": rate} for rate, tensors in by_rate.items()]
         return train.build_optimizer(groups)
+
+
+class PlainTrainer(SingleTrainer):
+    def __init__(self, experiment: LearningExperiment, network: Network, task: Task) -> None:
+        super().__init__(experiment, network)
+        self._loss = Objective(network, task, experiment.strategy)
+
+    def _take_steps(
+        self,
+        chunk: Chunk,
+        local: LocalRun,
+        descent: Descent,
+        schedule: Schedule,
+        optimizer: Optimizer,
+    ) -> dict[str, Tensor]:
+        network, train = self._network, local.train
+        rows, parameters = chunk.pool.rows.on(network.device), network.live().only(network.trained)
+        losses: dict[int, Tensor] = {}
+
+        def batch_gradient(step: int, start: int, end: int, share: float) -> tuple[Tensor, Tensors]:
+            with torch.enable_grad(), precision(train, network.device):
+                loss = self._loss(schedule.batch(rows, step, 1, end, start), local, chunk.penalty)
+                loss = loss * share if share < 1 else loss
+            found = torch.autograd.grad(loss, [*parameters.values()], materialize_grads=True)
+            return loss.detach(), Tensors(zip(parameters, found, strict=True))
+
+        def gradient_at(step: int, count: int) -> Tensor:
+            size = min(train.batch_size or count, count)
+            loss, g = batch_gradient(step, 0, size, size / count)
+            for start in range(size, count, size):  # under train.accumulate
+                end = min(start + size, count)
+                more = batch_gradient(step, start, end, (end - start) / count)
+                loss, g = loss + more[0], g + more[1]
+            self._set_gradients(g, parameters, local, descent)
+            losses.setdefault(step, loss)
+            return loss
+
+        with seeded_torch(self._experiment.seed, "train", local.clients[0], schedule.round):
+            for step, count in enumerate(schedule.counts[:, 0].tolist()):
+                optimizer.step(partial(gradient_at, step, count))  # type: ignore[arg-type]
+        return {"loss": torch.stack([*losses.values()]).float().mean()[None]}

@@ -95,7 +95,7 @@ class PrivateTrainer(BatchedTrainer):
     @torch.no_grad()
     def run(
         self, chunk: Chunk, local: LocalRun, descent: Descent, buffers: Tensors, schedule: Schedule
-    ) -> Tensor:
+    ) -> dict[str, Tensor]:
         """Buffers stay as they are, and the loss is not told."""
         rows = chunk.pool.rows.on(self._network.device)
         assert isinstance(schedule, PoissonSchedule)
@@ -119,7 +119,7 @@ class PrivateTrainer(BatchedTrainer):
                     g = privacy.direction(formed(cut, local.y), formed(raw, local.y), local.state)
                     secret.add_normal(f"noise {step}", g, deviations)
                     follow(g)
-        return torch.zeros_like(local.steps)
+        return {}
 
     def _secret(self, clients: Sequence[int], round: int) -> Secret:
         return Secret(self._experiment.seed, clients, round, self._seeded)

@@ -77,12 +77,12 @@ def plan(
 
 
 def step_counts(train: Train, sizes: np.ndarray) -> np.ndarray:
-    batches = -(-sizes // train.batch_size) if train.batch_size else np.ones_like(sizes)
+    batches = -(-sizes // train.step_rows) if train.step_rows else np.ones_like(sizes)
     return np.full_like(sizes, train.steps) if train.steps else train.epochs * batches
 
 
 def batch_width(train: Train, rows: int) -> int:
-    return min(train.batch_size or rows, rows)
+    return min(train.step_rows or rows, rows)
 
 
 def _drawn(

@@ -49,16 +49,21 @@ class Chunk:
     optimizer_state: Tree
     """Under train.keep_optimizer, where the optimizer starts and then where it has ended."""
 
+    loop_state: Tree = None
+    """What train.function remembers for the client, before and then after the round."""
+
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    """Each client's values of the last descent, such as its mean `loss`."""
     schedule: Schedule = field(init=False)
     """The batches of the first descent."""
-    losses: Tensor = field(init=False)
-    """Each client's mean loss in the last descent."""
     buffers: Tensors = field(init=False)
     """The buffers whose changes are uploaded."""
     descents: int = 0
 
 
 class Trainer(ABC):
+    keeps_loop_state = False
+
     def __init__(self, experiment: LearningExperiment, network: Network) -> None:
         self._experiment, self._network = experiment, network
         lr, rate = experiment.train.lr, experiment.strategy.rate
@@ -83,7 +88,7 @@ class Trainer(ABC):
             layer.p = own if chunk.options.dropout is None else chunk.options.dropout
         chunk.schedule = self.plan(chunk, times=1)
         steps = self._steps(chunk.schedule)
-        chunk.losses = torch.zeros_like(steps)
+        chunk.metrics = {"loss": torch.zeros_like(steps)}
         chunk.buffers = chunk.weights.only(self._network.buffers)
         return steps
 
@@ -107,13 +112,21 @@ class Trainer(ABC):
         if descent.y is not local.y:  # a copy of the global model, with statistics of its own
             buffers = chunk.buffers = chunk.start.only(buffers).stacked(len(chunk.clients))
         view = replace(local, y=descent.y, steps=local.steps if usual else self._steps(schedule))
-        chunk.losses = self.run(chunk, view, descent, buffers, schedule)
+        chunk.metrics = self.run(chunk, view, descent, buffers, schedule)
 
     @abstractmethod
     def run(
         self, chunk: Chunk, local: LocalRun, descent: Descent, buffers: Tensors, schedule: Schedule
-    ) -> Tensor:
-        """Move `local.y` and `buffers` in place, and return each client's mean loss."""
+    ) -> dict[str, Tensor]:
+        """Move `local.y` and `buffers` in place, and return each client's metrics."""
 
     def _steps(self, schedule: Schedule) -> Tensor:
         return torch.from_numpy(schedule.steps).to(self._network.device, torch.float32)
+
+
+def shortened(g: Tensors, bound: float | None, descent: Descent) -> Tensors:
+    """A stack of gradients as `clip_grad_norm_` leaves each. What does not move does not count."""
+    if bound is None:
+        return g
+    moving = g.only(name for name in g if name in descent.moved or name not in descent.y)
+    return g * (bound / (moving.norms() + 1e-6)).clamp(max=1)

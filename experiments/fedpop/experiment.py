@@ -106,6 +106,9 @@ class FedPop(SupervisedExperiment):
             Property.OWN_ROUND: "tuning gives each client of the cohort settings of its own",
         }
 
+    def rules_out(self) -> dict[str, str]:
+        return {Property.OWN_RATE: "tuning gives each client its rate"}
+
     @model_validator(mode="after")
     def _can_be_tuned(self) -> Self:
         for key, reason in _UNUSED.items():

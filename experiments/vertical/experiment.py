@@ -6,7 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedlab.core import DataSource, Experiment, Settings, TableSource, Train, default_table
+from fedlab.core import (
+    DataSource,
+    Experiment,
+    Property,
+    Settings,
+    TableSource,
+    Train,
+    default_table,
+)
 
 Alpha = Annotated[float, Field(ge=1e-3, le=1e9)]
 Widths = list[Annotated[int, Field(ge=1, le=1 << 16)]]
@@ -84,6 +92,10 @@ class Vertical(Experiment):
         if self.train.steps or self.train.precision != "float32" or self.device == "cuda":
             raise ValueError("a split network trains whole epochs, in float32 on the CPU.")
         return self
+
+    def rules_out(self) -> dict[str, str]:
+        lost = Property.TRAINER, Property.OWN_RATE
+        return dict.fromkeys(lost, "the parties of a split network take their steps together")
 
     @property
     def population(self) -> int:

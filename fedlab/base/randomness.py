@@ -1,6 +1,7 @@
 """Keyed randomness: a draw depends on (seed, purpose, client, round), and on nothing else."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -32,6 +33,20 @@ def seeded_torch(seed: int, purpose: str, *indices: int) -> Iterator[None]:
         if gpus:
             torch.cuda.manual_seed(key(seed, purpose, *indices))
         yield
+
+
+@contextmanager
+def seeded_globals(seed: int, purpose: str, *indices: int) -> Iterator[None]:
+    """The same, and for Python's and NumPy's global generators, from which a user's code draws."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(key(seed, f"{purpose}-python", *indices))
+    np.random.seed([key(seed, f"{purpose}-numpy", *indices, word) % 2**32 for word in range(4)])
+    try:
+        with seeded_torch(seed, purpose, *indices):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def streams(seed: int, purpose: str, clients: ArrayLike, *indices: int) -> np.ndarray:

@@ -26,6 +26,10 @@ class Descent:
     averaged: bool
     """Whether the trainer must leave the sum of the minibatch gradients in `scratch`."""
 
+    def is_directed(self, local: "LocalRun") -> bool:
+        """Whether `direction` must see each gradient."""
+        return bool(self.correction or self.averaged or OFFSET in local.scratch)
+
     def direction(self, g: Tensors, local: "LocalRun") -> Tensors:
         """What the optimizer follows. It may overwrite the minibatch gradient `g`."""
         if self.averaged:

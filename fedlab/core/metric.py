@@ -121,6 +121,7 @@ class Penalty(Plugin):
 
     def needs(self) -> dict[str, str]:
         needed: dict[str, str] = {Property.EXACT_STATISTICS: "a penalty reads sums over rows"}
+        needed[Property.EXTRA_LOSS] = "a penalty adds a term to the loss"
         if self.scope == "global":
             why = "unlike penalty.scope=local, global needs each client's sums for one model"
             needed |= dict.fromkeys((Property.GATHER, Property.SAME_ARCHITECTURE), why)

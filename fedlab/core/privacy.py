@@ -14,7 +14,7 @@ from fedlab.plugins.settings import Settings
 from . import accounting
 from .learning import LearningExperiment
 from .scene import Scene
-from .transform import Privacy, Turn, Uploads
+from .transform import TRAINING, Privacy, Turn, Uploads
 
 
 class GaussianPrivacy(Privacy):
@@ -83,7 +83,7 @@ class GaussianPrivacy(Privacy):
         uploads.metrics = {
             name: values
             for name, values in uploads.metrics.items()
-            if uploads.simulated and name != "train_loss"
+            if uploads.simulated and not name.startswith(TRAINING)
         }
 
     def server_variables(self, scene: Scene) -> Tree:

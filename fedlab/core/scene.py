@@ -11,7 +11,7 @@ from fedlab.base.tensors import Groups, Tensors, change_type
 from fedlab.data.schema import Schema
 from fedlab.plugins.compatibility import Property, Traits
 
-from .local_run import LocalRun
+from .local_run import Descent, LocalRun
 from .model import Network
 
 
@@ -34,7 +34,15 @@ class Scene:
         x, y = initial.only(network.shared_parameters), initial.only(network.parameters)
         state = Groups({key: own.stacked(1) for key, own in strategy.client_variables(y).items()})
         server = Groups(strategy.server_variables(x))
-        local = LocalRun([-1], x, server, y.stacked(1), state, torch.ones(1), self.experiment.train)
+        lr = self.experiment.train.lr
+        self._corrects_steps = any(strategy.rate(name, network.names, lr) != lr for name in y)
+
+        def stand_still(local: LocalRun, descent: Descent) -> None:
+            self._corrects_steps |= descent.is_directed(local)
+            descent.direction(descent.y.zeros_like(), local)
+
+        train, steps = self.experiment.train, torch.ones(1)
+        local = LocalRun([-1], x, server, y.stacked(1), state, steps, train, _trainer=stand_still)
         strategy.begin(local)
         strategy.train(local)
         upload = Groups(strategy.upload(local))
@@ -62,9 +70,12 @@ class Scene:
     def _of_strategy(self) -> Traits:
         strategy, traits = self.experiment.strategy, Traits("strategy")
         name, needs, rules_out = strategy.name, traits.needs, traits.rules_out
+        if self._corrects_steps:
+            needs[Property.CORRECTED_STEPS] = f"{name} corrects the local steps"
         if strategy.has("adapt"):
             needs[Property.LABELLED_ROWS] = f"{name} adapts the model to each client's rows"
         if strategy.has("extra_loss"):
+            needs[Property.EXTRA_LOSS] = f"{name} adds a term to the loss"
             needs[Property.REPRESENTATION] = f"{name} compares what a last linear layer takes in"
         if self.network.kept:
             rules_out[Property.GLOBAL_MODEL] = f"under {name} each client keeps weights of its own"

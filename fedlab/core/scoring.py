@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedlab.plugins.compatibility import Property
-from fedlab.plugins.settings import Settings
+from fedlab.plugins.functions import UserFunction
+from fedlab.plugins.settings import PluginName, Settings
 from fedlab.protocol.updates import Metrics
 
 CLIENTS_FILE, PLOTS_FILE = "clients.json", "plots.json"
@@ -28,6 +29,21 @@ class Evaluation(Settings):
     """When to compute metrics such as AUROC: at the last evaluation, or at every one."""
     by_client: Literal["means", "all", "none"] = "means"
     """Each client's final scores: its means over rows, or also its own AUROC and the like."""
+    function: PluginName | None = None
+    """Your own scoring, as file.py:test. It gets (model, loader), and returns means over rows."""
+    arguments: dict[str, Any] | None = None
+    """Values for that function's own arguments."""
+
+    @model_validator(mode="after")
+    def _function_fits(self) -> Self:
+        if self.arguments and not self.function:
+            raise ValueError("arguments needs a function.")
+        self.own_scoring()
+        return self
+
+    def own_scoring(self) -> UserFunction | None:
+        offered = "round", "client", "device"
+        return UserFunction(self.function, offered, self.arguments) if self.function else None
 
 
 class EarlyStopping(Settings):

@@ -49,6 +49,8 @@ class SupervisedExperiment(LearningExperiment):
     def _metrics_are_pooled(self) -> Self:
         if self.metrics and self.evaluation.pooled == "never":
             raise ValueError("metrics are pooled, but evaluation.pooled is never. Remove one.")
+        if self.metrics and self.evaluation.function:
+            raise ValueError("evaluation.function takes the place of metrics. Remove one.")
         return self
 
     @property

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 from typing import Any, Literal, Self
 
 import torch
@@ -16,13 +16,16 @@ from fedlab.base.codec import Tree
 from fedlab.base.errors import InputError
 from fedlab.plugins import registry
 from fedlab.plugins.compatibility import Property
-from fedlab.plugins.settings import Settings, plugin_name
+from fedlab.plugins.functions import UserFunction
+from fedlab.plugins.settings import PluginName, Settings, plugin_name
 from fedlab.protocol.workload import Request
 
 MAX_STEPS = 1 << 20
 MAX_ROW_VISITS = 1 << 28
 """By one client in one round, whose batches are all drawn before its first step."""
 MAX_TRIED_ROUNDS = 100_000
+PLATEAU = "ReduceLROnPlateau"
+_OFFERED = ("round", "client", "lr", "epochs", "device", "state", "optimizer")
 
 
 class Train(Settings):
@@ -54,6 +57,16 @@ class Train(Settings):
     """bf16 multiplies matrices in bfloat16. Weights stay in float32."""
     trainer: Literal["auto", "plain"] = "auto"
     """`auto` trains many clients at once wherever that is exact."""
+    clip_norm: float | None = Field(None, gt=0)
+    """Shorten each step's gradient to this Euclidean norm, before a strategy corrects it."""
+    accumulate: int = Field(1, ge=1, le=100_000)
+    """Average the gradients of this many batches for each step, to save memory."""
+    warmup: int = Field(0, ge=0)
+    """The rate rises linearly over this many rounds. It multiplies the schedule's."""
+    function: PluginName | None = None
+    """Your own loop, as file.py:train. It gets (model, loader), and trains the model in place."""
+    arguments: dict[str, Any] | None = None
+    """Values for that function's own arguments."""
 
     @field_validator("optimizer", "schedule", mode="before")
     @classmethod
@@ -75,6 +88,13 @@ class Train(Settings):
             raise ValueError("schedule_options needs a schedule.")
         if repeated := {"lr", "momentum", "weight_decay"} & {*(self.options or ())}:
             raise ValueError(f"set train.{min(repeated)} itself, not in options.")
+        if self.arguments and not self.function:
+            raise ValueError("arguments needs a function.")
+        if self.accumulate > 1 and (self.own_loop() or not self.batch_size):
+            raise ValueError("accumulate needs a batch_size, and no function. Remove it.")
+        if self.schedule == PLATEAU and (self.schedule_options or {}).get("mode") == "max":
+            raise ValueError(f"{PLATEAU} watches a loss. Remove schedule_options.mode.")
+        self.own_loop()
         if not self.is_sgd or self.schedule:  # PyTorch takes a second to build its first optimizer
             try:
                 factors = self.rate_factors()
@@ -88,7 +108,42 @@ class Train(Settings):
         """Whether this is SGD with nothing but momentum and weight decay."""
         return not self.options and self.optimizer == "sgd"
 
+    @property
+    def step_rows(self) -> int:
+        """The rows behind one step of the optimizer; 0 for all of a client's."""
+        return self.batch_size * self.accumulate
+
+    def own_loop(self) -> UserFunction | None:
+        return UserFunction(self.function, _OFFERED, self.arguments) if self.function else None
+
+    def needs(self) -> dict[str, str]:
+        needed: dict[str, str] = {}
+        for key in ("clip_norm", "accumulate", "function"):
+            if getattr(self, key) != Train.model_fields[key].default:
+                needed[Property.TRAINER] = f"train.{key} acts in fedlab's trainer"
+        if self.function:
+            needed[Property.LABELLED_ROWS] = "train.function gets a loader of labelled rows"
+        if self.schedule == PLATEAU:
+            watched = Property.LABELLED_ROWS, Property.EXACT_STATISTICS, Property.OWN_RATE
+            needed |= dict.fromkeys(watched, f"{PLATEAU} lets the clients' losses set the rate")
+        return needed
+
     def rules_out(self) -> dict[str, str]:
+        found = self._ruled_out_by_optimizer()
+        if self.clip_norm or self.accumulate > 1:
+            how = "train.clip_norm and train.accumulate concern whole batches"
+            found[Property.ROW_GRADIENTS] = how
+        if loop := self.own_loop():
+            lost = Property.EXTRA_LOSS, Property.ROW_GRADIENTS
+            found |= dict.fromkeys(lost, f"{loop.name} computes its own loss and gradients")
+            if "optimizer" not in loop.asks:
+                how = f"{loop.name} has an optimizer of its own. Give it an argument `optimizer`"
+                found |= dict.fromkeys((Property.SGD, Property.CORRECTED_STEPS), how)
+            if "state" in loop.asks:
+                found[Property.STATELESS_CLIENTS] = f"{loop.name} keeps a state for each client"
+        return found
+
+    def _ruled_out_by_optimizer(self) -> dict[str, str]:
         found: dict[str, str] = {}
         if self.keep_optimizer:
             carried = "train.keep_optimizer carries the optimizer's state over"
@@ -148,19 +203,19 @@ class Train(Settings):
             arguments["weight_decay"] = self.weight_decay
         return chosen(parameters, lr=self.lr, **arguments, **self.options or {})
 
-    def rate_factors(self) -> Iterator[float]:
-        """What the schedule multiplies the rate by, in round 1, 2, ..."""
-        optimizer = self._trial_optimizer()
+    def build_schedule(self, optimizer: Optimizer) -> Any:
         options = self.schedule_options or {}
-        schedule = (
-            registry.find("schedule", self.schedule)(optimizer, **options)
-            if self.schedule
-            else None
-        )
-        while True:
-            yield optimizer.param_groups[0]["lr"] / self.lr
-            with warnings.catch_warnings(action="ignore"):  # that the optimizer never stepped
-                if schedule:
+        return registry.find("schedule", str(self.schedule))(optimizer, **options)
+
+    def rate_factors(self) -> Iterator[float]:
+        """What the warm-up and the schedule multiply the rate by, in round 1, 2, ..."""
+        optimizer = self._trial_optimizer()
+        schedule = self.build_schedule(optimizer) if self.schedule else None
+        for round in count(1):
+            rate = optimizer.param_groups[0]["lr"]
+            yield rate / self.lr * min(round / (self.warmup or 1), 1)
+            if schedule and self.schedule != PLATEAU:  # the server steps that one
+                with warnings.catch_warnings(action="ignore"):  # that the optimizer never stepped
                     schedule.step()
 
     def factor_by_round(self) -> Callable[[int], float]:
@@ -178,7 +233,7 @@ class Train(Settings):
         factor = self.factor_by_round()
 
         def settings(round: int, /, **changes: Any) -> Train:
-            if self.schedule:
+            if self.schedule or self.warmup:
                 changes["lr"] = changes.get("lr", self.lr) * factor(round)
             return self.model_copy(update=changes) if changes else self
 

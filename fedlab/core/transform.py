@@ -28,6 +28,8 @@ from .scene import Scene
 
 ORDER = ("sampler", "attack", "privacy", "compression", "secure_aggregation", "aggregator")
 """The tables of an experiment that hold transforms."""
+TRAINING = "train_"
+"""A metric of an upload with this prefix carries the client's weight, as the upload does."""
 
 
 @dataclass
@@ -203,7 +205,10 @@ class Sampler(Transform):
             return
         p = torch.from_numpy(found).double()
         uploads.weights = uploads.weights / p
-        uploads.metrics["train_loss"] = uploads.metrics["train_loss"] / p
+        uploads.metrics = {
+            name: values / p if name.startswith(TRAINING) else values
+            for name, values in uploads.metrics.items()
+        }
         increments = uploads.values.only(filter(uploads.scene.is_increment, uploads.values))
         uploads.values = Tensors(uploads.values | increments * p)  # their sum stays exact
 

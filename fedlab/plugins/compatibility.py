@@ -17,6 +17,12 @@ class Property(StrEnum):
     # Local training
     SGD = "sgd"
     """The local optimizer is SGD, and starts afresh in each round."""
+    TRAINER = "trainer"
+    """fedlab's trainer takes the local steps."""
+    CORRECTED_STEPS = "corrected steps"
+    """A strategy may change the gradient and the rate of each local step."""
+    OWN_RATE = "own rate"
+    """Nothing but [train] sets the local learning rate."""
     DESCENTS = "descents"
     """A client may run its optimizer several times in a round."""
     EXTRA_LOSS = "extra loss"

@@ -8,6 +8,7 @@ import site
 import sys
 import sysconfig
 import tempfile
+import traceback
 import zlib
 from collections.abc import Mapping
 from functools import cache
@@ -30,6 +31,17 @@ def file_of(module: ModuleType | None) -> Path | None:
     if name.partition(".")[0] in ("fedlab", "__main__", "__mp_main__") or not Path(file).is_file():
         return None
     return Path(file).resolve()
+
+
+def place_of(error: BaseException) -> str:
+    """The innermost line of a user's own file in a traceback, as " (FILE, line N)", if any."""
+    for frame, line in reversed([*traceback.walk_tb(error.__traceback__)]):
+        file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+        if not (
+            file.startswith((*_libraries(), "<frozen")) or module.partition(".")[0] == "fedlab"
+        ):
+            return f" ({Path(file).name}, line {line})"
+    return ""
 
 
 def pin(path: Path, module: ModuleType) -> None:

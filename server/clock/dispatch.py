@@ -106,7 +106,7 @@ class Dispatcher:
     def _effort(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The steps and the rows of each client's whole local work."""
         train = self._train
-        width = np.minimum(sizes, train.batch_size) if train.batch_size else sizes
+        width = np.minimum(sizes, train.step_rows) if train.step_rows else sizes
         if train.steps:
             return np.full(len(sizes), train.steps), train.steps * width
         batches = -(-sizes // np.maximum(width, 1))

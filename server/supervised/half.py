@@ -16,6 +16,7 @@ from fedlab.core import (
     Metrics,
     Reply,
     Rows,
+    RunError,
     SupervisedExperiment,
     Tensors,
     Tree,
@@ -26,12 +27,14 @@ from fedlab.core import (
     write_plots,
 )
 from fedlab.core.scoring import CLIENTS_FILE, EarlyStopping, Scores
+from fedlab.core.train import PLATEAU
 from fedlab.data.sensitive import groups_of
 from fedlab.protocol.run_folder import write_atomically
 from fedlab.workloads.supervised.scorer import Scorer
 
 from ..training.half import LearningServer, released
 from ..training_round import LearningState
+from .plateau import stepped
 
 MAX_SCORED_CLIENTS = 1000
 
@@ -70,11 +73,20 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
         experiment, round = self.experiment, federation.round
         stopping = experiment.early_stopping
         due = round % experiment.evaluate_every == 0 or (stopping and round == experiment.rounds)
-        if not (self._validators and due):
-            return state, metrics
-        call = self._scoring_split("validation", released(state), self._pool_validation)
-        scores = self.scores(federation.call(call))
-        return (_watch(state, stopping, round, scores) if stopping else state), metrics | scores
+        if self._validators and due:
+            call = self._scoring_split("validation", released(state), self._pool_validation)
+            scores = self.scores(federation.call(call))
+            if stopping and experiment.evaluation.function and scores:
+                _require_watched(stopping, scores)
+            state = _watch(state, stopping, round, scores) if stopping else state
+            metrics |= scores
+        if experiment.train.schedule == PLATEAU:
+            metrics["lr"] = state["plateau"]["lr"] if "plateau" in state else experiment.train.lr
+            watched = "validation_loss" if self._validators else "train_loss"
+            if watched in metrics:
+                plateau = stepped(experiment.train, state.get("plateau"), metrics[watched])
+                state = state | {"plateau": plateau}
+        return state, metrics
 
     def is_done(self, state: Tree) -> bool:
         return state.get("stopped", False) or super().is_done(state)
@@ -123,16 +135,21 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
             write_atomically(folder / CLIENTS_FILE, json.dumps(clients).encode())
         if self._withheld:
             federation.note("Some metrics are left out: they need counts under a site's min-count.")
-        if pooled != "never":
+        if pooled != "never" and not self.experiment.evaluation.function:
             for text in self._task.report_notes(self.schema):
                 federation.note(text)
         return final
 
     def review(self, history: list[Metrics]) -> list[str]:
-        return review_learning(history, self._task.constant_scores(self.schema), self._scored_rows)
+        constant = self._task.constant_scores(self.schema)
+        if self.experiment.evaluation.function:  # its loss may be on any scale
+            constant.pop("loss", None)
+        return review_learning(history, constant, self._scored_rows)
 
     def _payload(self, state: LearningState, cohort: list[int], federation: Federation) -> Tree:
         payload, penalty = super()._payload(state, cohort, federation), self.experiment.penalty
+        if plateau := state.get("plateau"):
+            payload["train"] = {"lr": plateau["lr"]}
         is_global = penalty and penalty.scope == "global" and penalty.acts_in(federation.round)
         if is_global and len(cohort) > 1 and self.network.shared:
             payload["cohort_means"] = _row_means(cohort, {"model": state["model"]}, federation)
@@ -175,6 +192,8 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
             raise InputError(
                 "early_stopping needs validation rows. Add data.validation_fraction=0.1."
             )
+        if self.experiment.evaluation.function:
+            return False
         schema, task = self.schema, self._task
         one_class = schema.task == "classification"
         targets = torch.zeros(2).long() if one_class else torch.zeros(2, len(schema.outputs))
@@ -197,6 +216,13 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
 def _row_means(cohort: list[int], payload: Tree, federation: Federation) -> Tensors:
     reply = federation.call(Call("tally", cohort, payload, quorum=0))
     return reply.mean if reply.weight else Tensors()
+
+
+def _require_watched(stopping: EarlyStopping, scores: Metrics) -> None:
+    if stopping.watched not in scores:
+        raise RunError(
+            f"early_stopping.metric: evaluation.function returns no '{stopping.metric}'."
+        )
 
 
 def _watch(state: Tree, stopping: EarlyStopping, round: int, scores: Metrics) -> Tree:

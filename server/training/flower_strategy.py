@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
-import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 from flwr.supercore.task_identity import TaskIdentity  # private, but `Message` needs it
 
-from fedlab.base.randomness import key
+from fedlab.base.randomness import seeded_globals
 from fedlab.core import (
     Call,
     Federation,
@@ -302,12 +301,5 @@ def _hosted() -> Iterator[None]:
 def _seeded(seed: int | None, round: int) -> Iterator[None]:
     """Flower's strategies draw from the global generators. None seeds them from the system."""
     seed = random.SystemRandom().getrandbits(128) if seed is None else seed
-    python, numpy = random.getstate(), np.random.get_state()
-    random.seed(key(seed, "flower-python", round))
-    np.random.seed([key(seed, "flower-numpy", round, word) % 2**32 for word in range(4)])
-    try:
-        with seeded_torch(seed, "flower-torch", round):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with seeded_globals(seed, "flower", round), seeded_torch(seed, "flower-torch", round):
+        yield

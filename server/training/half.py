@@ -30,7 +30,7 @@ from fedlab.core import (
 )
 from fedlab.core.model import Network
 from fedlab.core.scoring import Scores
-from fedlab.core.transform import ClientSizes, checked_transforms
+from fedlab.core.transform import TRAINING, ClientSizes, checked_transforms
 from fedlab.plugins import registry
 from fedlab.plugins.compatibility import Traits
 from fedlab.protocol.updates import shapes_of
@@ -122,8 +122,8 @@ class LearningServer(ServerHalf[L]):
 
     def round_metrics(self, state: Tree, reply: Reply) -> Metrics:
         """What `train` has to report. Privacy may have withheld the loss."""
-        loss = reply.metrics.get("train_loss")
-        return ({} if loss is None else {"train_loss": loss / reply.weight}) | state.get("line", {})
+        means = {n: v / reply.weight for n, v in reply.metrics.items() if n.startswith(TRAINING)}
+        return means | state.get("line", {})
 
     def cohort(self, round: int) -> list[int]:
         """The round's clients, unless a sampler draws them."""
