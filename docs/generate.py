@@ -1,20 +1,25 @@
 """`make docs`: fills each marked region of the manual from the pages and the docstrings.
 
 A region starts with `<!-- generated: WHAT -->` and ends with `<!-- end -->`. WHAT is `methods` for
-the index of methods, `names` for every kind of part, or one kind, such as `aggregator`.
+the index of methods, `bounds` for the limits of settings, `names` for every kind of part, or one
+kind, such as `aggregator`.
 """
 
 import inspect
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from fedlab import core
-from fedlab.core import Experiment, Plugin
+from fedlab.core import Experiment, Plugin, Settings
 from fedlab.plugins import registry
+from fedlab.protocol.config import table_class
 
 DOCS = Path(__file__).parent
 REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -25,7 +30,7 @@ def pages(docs: Path = DOCS) -> dict[Path, str]:
     """Each page as it should be."""
 
     def filled(region: re.Match[str]) -> str:
-        writers = {"methods": lambda: methods(docs), "names": all_names}
+        writers = {"methods": lambda: methods(docs), "names": all_names, "bounds": bounds}
         text = writers[region[2]]() if region[2] in writers else names(region[2])
         return region[1] + text + region[3]
 
@@ -71,6 +76,39 @@ def settings(part: Any) -> Iterator[str]:
         if key not in base.model_fields:
             has_default = isinstance(field.default, int | float | str)
             yield f"`{key} = {json.dumps(field.default)}`" if has_default else f"`{key}`"
+
+
+def bounds() -> str:
+    """The upper bounds of the built-in parts' whole numbers."""
+    found = defaultdict(list)
+    for kind in registry.kinds():
+        prefix = {"workload": "", "partitioner": "clients."}.get(kind, f"{kind}.")
+        for name in registry.builtins(kind):
+            if inspect.isclass(part := registry.find(kind, name)) and issubclass(part, Settings):
+                for bound in bounds_of(part, prefix):
+                    found[bound].append(f"`{name}`")
+    rows = [
+        [f"`{key}`", ", ".join(parts) if len(parts) < 6 else "All that have it", f"{most:,}"]
+        for (key, most), parts in sorted(found.items())
+    ]
+    return table(["Setting", "Of", "At most"], rows)
+
+
+def bounds_of(owner: type[Settings], prefix: str) -> Iterator[tuple[str, int]]:
+    for key, field in owner.model_fields.items():
+        if inner := table_class(owner, key):
+            if not issubclass(inner, Plugin):
+                yield from bounds_of(inner, f"{prefix}{key}.")
+        elif "int" in str(field.annotation):
+            schema = TypeAdapter(field.rebuild_annotation()).json_schema()
+            yield from {(prefix + key, most) for most in maxima(schema)}
+
+
+def maxima(schema: dict[str, Any]) -> Iterator[int]:
+    if schema.get("type") == "integer" and "maximum" in schema:
+        yield schema["maximum"]
+    for inner in (*schema.get("anyOf", ()), *filter(None, [schema.get("items")])):
+        yield from maxima(inner)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -4,7 +4,6 @@ import importlib
 import re
 import resource
 
-import bounds
 import pytest
 import torch
 from kit import ROOT, SMALL
@@ -24,10 +23,6 @@ def test_each_number_on_the_page_is_that_of_its_constant():
         exponent = text[1:].translate(str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹", "0123456789"))
         stated = int(text.replace(",", "")) if text.isascii() else 2 ** int(exponent)
         assert stated == getattr(importlib.import_module(f"fedlab.{module}"), name), name
-
-
-def test_the_page_has_the_bound_of_every_setting():
-    assert re.findall(r"(?m)^\| `.*\d \|$", PAGE) == bounds.rows()
 
 
 def nested(depth, wrap):

@@ -59,7 +59,7 @@ class Train(Settings):
     """`auto` trains many clients at once wherever that is exact."""
     clip_norm: float | None = Field(None, gt=0)
     """Shorten each step's gradient to this Euclidean norm, before a strategy corrects it."""
-    accumulate: int = Field(1, ge=1, le=100_000)
+    accumulate: int = Field(1, ge=1, le=MAX_STEPS)
     """Average the gradients of this many batches for each step, to save memory."""
     warmup: int = Field(0, ge=0)
     """The rate rises linearly over this many rounds. It multiplies the schedule's."""
@@ -186,7 +186,7 @@ class Train(Settings):
 
     def check_rows(self, rows: int) -> None:
         """Refuse more work in a round than a client with this many rows could plan."""
-        batch = min(self.batch_size or rows, rows)
+        batch = min(self.step_rows or rows, rows)
         key, visits = (
             ("steps", self.steps * batch) if self.steps else ("epochs", self.epochs * rows)
         )
