@@ -28,12 +28,12 @@ class Schedule:
     ) -> Rows:
         """One step's rows for the first `clients`, padded unless `width` cuts them."""
         index = self.rows[step, :clients, start:width]
-        batch = rows.take(index.reshape(-1))
-        if rows.augment is not None:
+
+        def streams() -> np.ndarray:
             places = (1 << 62) + (step << 32) + start + np.arange(index.shape[1])
-            keys = randomness.bits(self.streams[:clients, 0], places).ravel()
-            batch.inputs = rows.augment(batch.inputs, keys)
-        return batch
+            return randomness.bits(self.streams[:clients, 0], places).ravel()
+
+        return rows.draw(index.reshape(-1), streams)
 
     def phases(self) -> Iterator[tuple[int, range]]:
         """Runs of steps in which the first n clients train. Clients come longest first."""

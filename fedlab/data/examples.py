@@ -18,7 +18,7 @@ from .partition import Partitioner, follow
 from .partitioned import PartitionedData
 from .rows import Rows
 from .schema import Schema
-from .source import ClientData, DataSource
+from .source import ClientData, LimitedSource
 
 _PARTS = ("train", "validation", "test")
 
@@ -49,7 +49,7 @@ class Examples:
         return self.targets.numpy() if has_classes else np.zeros(len(self.targets), np.int64)
 
 
-class ExampleSource(DataSource):
+class ExampleSource(LimitedSource):
     """A data source that only has to return its examples. They are split and dealt for it."""
 
     test_fraction: float = Field(0.2, ge=0, lt=1)
@@ -100,6 +100,7 @@ class ExampleSource(DataSource):
         rows = [np.flatnonzero(parts == part) for part in _PARTS]
         if unused := len(parts) - sum(map(len, rows)):
             node.note(f"Left out {unused:,} examples whose part is not train, validation or test.")
+        rows = [self._subset(own, seed, part) for part, own in enumerate(rows)]
         if not len(rows[0]):
             raise InputError("the data has no example left to train on. Hold out fewer.")
         if at_site:

@@ -1,8 +1,8 @@
 """Encoded rows, ready for a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from torch import Tensor
 @dataclass
 class Rows:
     inputs: Any
-    """A tensor, a SciPy CSR array, or anything else that an array of row numbers can index."""
+    """A tensor, a dict or tuple of tensors, a SciPy CSR array, or anything else that an array of
+    row numbers can index."""
     targets: Tensor
     observed: Tensor | None = None
     """If set, each row's target concerns this one output of the model alone."""
@@ -22,6 +23,11 @@ class Rows:
     """Alters a training batch's inputs, given a random stream id for each of its rows."""
     sensitive: Tensor | None = None
     """Each row's membership of the groups of `data.sensitive`."""
+    form: Callable[[Any, Tensor], Any] | None = None
+    """From a batch's inputs and targets to what a user's own loop gets, if that is no pair."""
+
+    collated: ClassVar[bool] = False
+    """Whether a batch's rows are padded or mixed together, so that clients cannot share one."""
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -34,7 +40,15 @@ class Rows:
             targets.float() if targets.dtype == torch.bool else targets,
             None if self.observed is None else self.observed.index_select(0, index),
             sensitive=None if self.sensitive is None else self.sensitive.index_select(0, index),
+            form=self.form,
         )
+
+    def draw(self, index: Tensor, streams: Callable[[], np.ndarray]) -> "Rows":
+        """A batch to train on. `streams` makes a random stream id for each of its rows."""
+        batch = self.take(index)
+        if self.augment is not None:
+            batch.inputs = self.augment(batch.inputs, streams())
+        return batch
 
     def on(self, device: torch.device) -> "Rows":
         """These rows on a device. They are copied there once."""
@@ -83,7 +97,9 @@ def positions_within(sizes: np.ndarray) -> np.ndarray:
 
 def select(inputs: Any, index: Tensor) -> Any:
     if isinstance(inputs, Tensor):
-        return inputs.index_select(0, index)
+        return inputs.index_select(0, index.to(inputs.device))
+    if isinstance(inputs, Mapping | tuple):
+        return map_parts(inputs, lambda part: select(part, index))
     return inputs[index.cpu().numpy()]
 
 
@@ -93,9 +109,19 @@ def dense(inputs: Any) -> Any:
 
 
 def on_device(inputs: Any, device: torch.device) -> Any:
-    """Inputs of any type that has a method `to` are moved. Others stay where they are."""
-    move = getattr(inputs, "to", None)
-    return move(device) if move else inputs
+    """Whatever has a method `to` is moved, also within dicts, tuples and lists."""
+    if move := getattr(inputs, "to", None):
+        return move(device)
+    if isinstance(inputs, Mapping) or type(inputs) is list or isinstance(inputs, tuple):
+        return map_parts(inputs, lambda part: on_device(part, device))
+    return inputs
+
+
+def map_parts(whole: Any, change: Callable[[Any], Any]) -> Any:
+    """A dict, a tuple or a list with each part changed. A named tuple keeps its names."""
+    if isinstance(whole, Mapping):
+        return {key: change(part) for key, part in whole.items()}
+    return getattr(whole, "_make", type(whole))([change(part) for part in whole])
 
 
 def unit_rows(inputs: Tensor | csr_array) -> Tensor | csr_array:

@@ -1,13 +1,16 @@
 """The [data] table, and the clients' rows that it opens."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from fedlab.base.codec import Tree
 from fedlab.base.errors import InputError
+from fedlab.base.randomness import generator
 from fedlab.plugins.settings import Plugin
 from fedlab.protocol.workload import Node
 
@@ -82,6 +85,21 @@ class DataSource(Plugin):
     def _ignored_columns(self) -> list[str]:
         """The columns of those rows that are no inputs."""
         return []
+
+
+class LimitedSource(DataSource):
+    """A data source of which a run may use a subset."""
+
+    limit: int | None = Field(None, ge=1)
+    """Use at most this many training rows, drawn by the seed, and as many of each held-out part."""
+
+    def _subset(self, rows: np.ndarray, seed: int, *keys: int) -> np.ndarray:
+        """In their order. The rows of a lower limit are among those of a higher one."""
+        # A subclass with a setting of its own by this name gives it its own meaning.
+        owner = next(c for c in type(self).__mro__ if "limit" in inspect.get_annotations(c))
+        if owner is not LimitedSource or self.limit is None or len(rows) <= self.limit:
+            return rows
+        return rows[np.sort(generator(seed, "limit", *keys).permutation(len(rows))[: self.limit])]
 
 
 def natural_clients(raw: Mapping[str, Any]) -> dict[str, Any]:

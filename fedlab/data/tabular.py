@@ -19,13 +19,13 @@ from .labels import look_like_classes, task_of, with_classes
 from .partition import Partitioner, rows_by_value
 from .partitioned import TableData
 from .schema import Schema
-from .source import ClientData, DataSource
+from .source import ClientData, DataSource, LimitedSource
 from .table import Table, as_categories, spellings_of, with_one_spelling
 
 Names = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 
 
-class TableSource(DataSource):
+class TableSource(LimitedSource):
     """A data source that only has to return its table."""
 
     guesses_classes: ClassVar[bool] = False
@@ -184,10 +184,11 @@ class TableSource(DataSource):
         column = clients._client_column()
         apart = FILE_COLUMN in table.names or len(names) == 1
         parts = self._split(table, owners, apart, test is None, seed)
-        rows = [np.flatnonzero(parts == part) for part in range(3)]
+        rows = [self._subset(np.flatnonzero(parts == part), seed, part) for part in range(3)]
         typed = self._typed(self._inputs_and_labels(table, column), node)
         tables = [typed.take(own) for own in rows]
         if test is not None:
+            test = test.take(self._subset(np.arange(len(test)), seed, splits.TEST))
             tables[splits.TEST] = self._inputs_and_labels(test, column)
         if self.validation_fraction and owners is None and not len(rows[splits.VALIDATION]):
             node.note("No rows are left for validation. Raise data.validation_fraction.")

@@ -77,6 +77,7 @@ def own_copy(pool: Pool, alter: Callable[[Any, np.ndarray], Any] | None = None) 
     rows, numbers = pool.rows, pool.row_numbers()
     observed = None if rows.observed is None else rows.observed[numbers]
     copy = Rows(_Inputs(rows, numbers, alter), rows.targets[numbers], observed, rows.augment)
+    copy.form = rows.form
     return Pool.consecutive(copy, pool.sizes)
 
 
