@@ -147,6 +147,10 @@ def _client_numbers(owners: np.ndarray, items: int, clients: Partitioner, node: 
     except TypeError:
         raise InputError("Examples.owners must be all numbers or all names.") from None
     counts = f"clients.count is {clients.count:,}, but the examples have {len(distinct):,} owners."
+    if node.resumes_release_1 and numeric:
+        if idle := int((owners >= clients.count).sum()):
+            node.note(f"{counts} As in release 1, this run leaves out {idle:,} of the examples.")
+        return owners.astype(np.int64)
     if len(distinct) > clients.count:
         raise InputError(f"{counts} Set it to {len(distinct)}, or leave it out.")
     if clients.overlapping:

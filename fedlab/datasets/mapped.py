@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node
+from fedlab.core import Examples, ExampleSource, FilePath, InputError, Node, Partitioner
 
 MAX_CLASSES = 1_000_000
 
@@ -16,6 +16,9 @@ class Mapped(ExampleSource):
 
     path: FilePath
     """A folder with inputs.npy, and targets.npy: class numbers, 0/1 labels or real values."""
+
+    def client_count(self, clients: Partitioner) -> None:
+        """None of its own, which is known without loading it."""
 
     def examples(self, node: Node, seed: int) -> Examples:
         inputs, targets = (_open(Path(self.path, f"{name}.npy")) for name in ("inputs", "targets"))

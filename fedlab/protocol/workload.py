@@ -277,6 +277,8 @@ class Node:
     folder: Path | None = None
     """On a real machine: the site's own folder for this run."""
     notes: list[str] = field(default_factory=list)
+    resumes_release_1: bool = False
+    """Whether release 1 started the run, so that rows must be read and dealt as it did."""
 
     def note(self, text: str) -> None:
         """Tell the user something, once."""

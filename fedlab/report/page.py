@@ -14,6 +14,7 @@ from fedlab.results.loading import Results, load
 from fedlab.server.job import Observer
 
 from .markup import bullets, charts, spread_charts, table, write_page
+from .overview import data_section
 from .plots import metric_plots
 
 MAX_LISTED_CLIENTS = 50
@@ -44,6 +45,7 @@ def write_report(results: Results, headline: Sequence[str] = ()) -> None:
 {metric_plots(results.plots, of_test_rows=bool(results.config.get("metrics")))}
 {spread_charts(groups, names)}
 {_clients(results, names)}
+{data_section(summary)}
 {bullets("Notes", summary.get("notes", ()))}
 <div class="tables"><div>
 {table("Final metrics", finals.items())}
