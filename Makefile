@@ -25,7 +25,7 @@ test-long: $(READY)
 
 # The long tests of deployment and `flwr run`.
 test-flower: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -m 'long and flower'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'long and flower'
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -91,7 +91,7 @@ def test_amplification_needs_many_silos_and_otherwise_falls_back(run):
     assert amplified_sigma(1e-3, 1e-5, 10, 100) == math.inf
     assert amplified_sigma(1e-5, 1e-5, 10**5, 10) < amplified_sigma(1e-5, 1e-5, 10**3, 10) / 5
     amplified = run(*SMALL, "privacy.mode=amplified")
-    assert "silo-local" in amplified.summary["notes"][0]
+    assert "silo-local" in " ".join(amplified.summary["notes"])
     assert model_bytes(amplified) == model_bytes(run(*SMALL))
 
 

@@ -8,6 +8,8 @@ from processes import call, quiet_environment
 
 import fedlab
 
+pytestmark = [pytest.mark.long, pytest.mark.flower]
+
 
 @pytest.fixture(scope="module")
 def flwr_run(tmp_path_factory):

@@ -52,7 +52,7 @@ def test_a_schedule_resumes(run):
     [
         (["train.schedule=CosineAnnealingLR"], "T_max"),
         (["train.schedule=StepRL"], "Did you mean 'StepLR'"),
-        (["train.schedule=ReduceLROnPlateau"], "does not work"),
+        (["train.schedule=ReduceLROnPlateau", "train.schedule_options.factor=2"], "does not work"),
         (["train.optimizer=adam", "train.momentum=0.9"], "momentum"),
         (["train.optimizer=adam", "train.options.beta=0.9"], "beta"),
         (["train.optimizer=muon"], "does not fit this model"),

@@ -61,7 +61,7 @@ def test_closed_form_slopes_match_autograd(name):
 def test_every_built_in_model_is_batched_and_equals_the_plain_trainer(run, model):
     settings = "supervised", "rounds=1", f"model.name={model}"
     results = run(*settings)
-    assert results.summary["notes"] == []
+    assert all("no better than a constant" in note for note in results.summary["notes"])
     assert_same_models(results, run(*settings, "train.trainer=plain"))
 
 

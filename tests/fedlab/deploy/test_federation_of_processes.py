@@ -31,6 +31,8 @@ for folder in sys.argv[1:]:
         print(error)
 """
 
+pytestmark = [pytest.mark.long, pytest.mark.flower]
+
 
 def test_scaffold_matches_the_simulation_and_sites_log_what_left(federation, tables, run):
     path = federation.experiment("scaffold", scaffold("absent") | {"rounds": 3})

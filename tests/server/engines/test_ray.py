@@ -108,6 +108,8 @@ def test_a_dead_worker_is_replaced_and_ray_stays_on_loopback(run, tmp_path):
     assert model_bytes(resumed) == model_bytes(fedlab.resume(local.folder, "rounds=8", quiet=True))
 
 
+@pytest.mark.long
+@pytest.mark.flower
 def test_a_cluster_of_two_hosts_that_share_no_folder(run, tmp_path):
     study, scratch = tmp_path / "study", tempfile.mkdtemp()  # Ray's socket paths must be short
     study.mkdir()
