@@ -88,6 +88,29 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
             return Update(weight=0)
         return Update(per_row(sums, pool), float(pool.sizes[0]))
 
+    @step
+    def upload_before_training(self, client: Client) -> Update:
+        if not (
+            self.experiment.may_tally and self.experiment.strategy.has("upload_before_training")
+        ):
+            raise InputError("this experiment sends nothing before training.")
+        if not self._has_rows(client):
+            return Update(weight=0)
+        pool = self._training_rows([client.id])
+        return self._learner.upload_before_training(request_of(client), client.id, pool)
+
+    @step
+    def training_loss(self, client: Client) -> Update:
+        """For a sampler."""
+        if not (self.experiment.may_tally and self.experiment.sampler):
+            raise InputError("this experiment releases no loss of a single client.")
+        self._require_scoring()
+        if not self._has_rows(client):
+            return Update(weight=0)
+        pool = self._training_rows([client.id])
+        loss = self._learner.training_loss(request_of(client), client.id, pool)
+        return Update({}, float(pool.sizes[0]), {"loss": loss})
+
     @shard_step
     def evaluate(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
         """The payload may name the `split`, and ask for `statistics`: "summed" or "apart"."""
@@ -147,3 +170,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
             more = Scores(withheld=dict.fromkeys(sorted(withheld), 1.0))
         for name, number in more.to_metrics().items():
             scored.metrics[name] = torch.full_like(scored.weights, number)
+
+
+def request_of(client: Client) -> Request:
+    return Request(client.round, [client.id], client.payload, {}, lambda _: client.state)

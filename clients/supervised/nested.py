@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedlab.core import Client, InputError, Schema, Tree, choose_device, dense
+from fedlab.core import Client, InputError, Schema, Tree, Update, choose_device, dense, step
 from fedlab.data.rows import on_device
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request, shard_step
 
 from ..training.learner import LocalData
-from .half import SupervisedClients
+from .half import SupervisedClients, request_of
 
 
 class NestedClients(SupervisedClients):
@@ -40,6 +40,10 @@ class NestedClients(SupervisedClients):
     def probe(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
         return self._half_of(request.clients[0]).probe(request)
 
+    @step
+    def training_loss(self, client: Client) -> Update:
+        return self._half_of(client.id).training_loss(client)
+
     def rehearse(self, client: Client) -> nn.Module | None:
         """The client's part after local training on its payload, or None if it has no rows.
 
@@ -53,8 +57,9 @@ class NestedClients(SupervisedClients):
             return None
         # The plain trainer moves the module's own weights.
         learner = self._half_of(client.id, "plain")._learner
-        request = Request(client.round, [client.id], client.payload, {}, lambda _: client.state)
-        learner.train_chunk(request, [client.id], LocalData(self._data.train([client.id])))
+        learner.train_chunk(
+            request_of(client), [client.id], LocalData(self._data.train([client.id]))
+        )
         return learner.network.module.eval()
 
     def common_inputs(self, count: int, rng: np.random.Generator) -> Any:

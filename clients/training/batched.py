@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -49,6 +50,14 @@ class BatchedTrainer(Trainer):
         fused = fuses(local, descent)
         before = local.y.map(torch.clone) if fused and descent.averaged else None
         shares, total = schedule.shares().to(local.steps.device), torch.zeros_like(local.steps)
+        others = self.other_batches(chunk, descent) if descent.correction else None
+
+        def gradient_at(step: int, active: int, weights: Tensors, same_batch: bool) -> Tensors:
+            batch = (schedule if same_batch or not others else others()).batch(rows, step, active)
+            with precision(local.train, shares.device):
+                found = self._gradients(weights, batch, shares[step, :active])[0]
+            return shortened(formed(found, weights), local.train.clip_norm, descent)
+
         for active, steps in schedule.phases():
             with _first(active, local) as part:
                 share, running = shares[:, :active], total[:active]
@@ -56,6 +65,8 @@ class BatchedTrainer(Trainer):
                     batch = schedule.batch(rows, step, active)
                     with precision(local.train, shares.device):
                         gradients, losses = self._gradients(part.y, batch, share[step])
+                    if descent.correction:
+                        part._gradient_at = partial(gradient_at, step, active)
                     (self._fused_step if fused else self._step)(gradients, part, descent)
                     running += losses
         if before is not None:

@@ -116,8 +116,8 @@ def _known_obstacle(
         return "a penalty concerns a client's whole batch"
     if experiment.train.accumulate > 1:
         return "train.accumulate holds one batch in memory at a time"
-    if experiment.strategy.has("extra_loss"):
-        return "the strategy's extra loss concerns a client's whole batch"
+    if why := experiment.strategy.why_one_at_a_time():
+        return why
     if how := experiment.ruled_out(Property.SGD):
         return f"only SGD with momentum is batched, and {how}"
     if _needs_cudnn(experiment, module):

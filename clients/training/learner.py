@@ -15,6 +15,7 @@ from torch import Tensor
 from fedlab.base.tensors import change_type
 from fedlab.core import (
     Groups,
+    InputError,
     LearningExperiment,
     LocalOptions,
     LocalRun,
@@ -27,14 +28,17 @@ from fedlab.core import (
     Tensors,
     Train,
     Tree,
+    Update,
     choose_device,
 )
+from fedlab.core.local_run import no_batches
 from fedlab.core.model import Network
 from fedlab.core.transform import TRAINING, transforms_of
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request
 
 from ..failures import ChunkQueue
+from .batches import client_batches
 from .choice import choose_trainer
 from .schedule import batch_width, step_counts
 from .scoring import row_sums
@@ -87,6 +91,8 @@ class Learner:
             or experiment.train.keep_optimizer
             or self._trainer.keeps_loop_state
         )
+        self._outputs = len(schema.outputs)
+        self._hides_rows = bool(experiment.privacy and experiment.privacy.per_example)
         self.adapts = experiment.strategy.has("adapt")
         self.transforms = None
         if transforms_of(experiment):
@@ -124,7 +130,8 @@ class Learner:
         weights = data.pool.sizes if data.weights is None else data.weights
         uniform = self._strategy.weighting == "uniform"
         counts = torch.from_numpy(np.ones(len(clients)) if uniform else weights).double()
-        metrics = {TRAINING + name: own.cpu() * counts for name, own in chunk.metrics.items()}
+        logged = chunk.metrics | _logged(local)
+        metrics = {TRAINING + name: own.cpu() * counts for name, own in logged.items()}
         metrics |= data.metrics
         updates = StackedUpdates(clients, values.flat(), counts, metrics, data.states or None)
         if self._stateful:
@@ -132,6 +139,17 @@ class Learner:
         for client, pool in data.validation.items():
             updates.by_client[client] = {"validation_loss": self._mean_loss(chunk, client, pool)}
         return updates
+
+    def upload_before_training(self, request: Request, client: int, pool: Pool) -> Update:
+        local = self._begin(request, [client], LocalData(pool))[1]
+        values = Groups(self._strategy.upload_before_training(local)).flat().row(0).to("cpu")
+        return Update(
+            values, 1.0 if self._strategy.weighting == "uniform" else float(pool.sizes[0])
+        )
+
+    def training_loss(self, request: Request, client: int, pool: Pool) -> float:
+        """That of the model which the client would start from."""
+        return float(self._begin(request, [client], LocalData(pool))[1].full_loss())
 
     def own_weights(self, request: Request, client: int) -> Mapping[str, Tensor]:
         """The model that this client predicts with."""
@@ -189,6 +207,7 @@ class Learner:
             states[0].get("optimizer") if states else None,
             states[0].get("loop") if states else None,
         )
+        batches = partial(client_batches, network, self._task, self.experiment.seed, chunk)
         return chunk, LocalRun(
             clients,
             x=start.only(network.shared_parameters),
@@ -198,6 +217,9 @@ class Learner:
             steps=self._trainer.begin(chunk),
             train=chunk.train,
             _trainer=partial(self._trainer.descend, chunk),
+            _batches=no_batches if self._hides_rows else batches,
+            population=self.experiment.population,
+            outputs=self._outputs,
         )
 
     def _states(
@@ -225,6 +247,13 @@ class Learner:
         if not math.isfinite(mean):
             raise FloatingPointError(f"its validation loss is {mean}")
         return mean
+
+
+def _logged(local: LocalRun) -> dict[str, Tensor]:
+    for name, values in local.metrics.items():
+        if not isinstance(values, Tensor) or values.shape != (len(local.clients),):
+            raise InputError(f"local.metrics['{name}'] must be a tensor of one number per client.")
+    return {name: values.detach() for name, values in local.metrics.items()}
 
 
 def _with_equal_options(request: Request, clients: np.ndarray) -> Iterable[Any]:

@@ -1,4 +1,4 @@
-"""The loss of one client's batch: the task's, the strategy's extra term, and a penalty."""
+"""The loss of one client's batch: the task's or the strategy's, its extra term, and a penalty."""
 
 from functools import partial
 from typing import Any
@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedlab.core import LocalRun, Rows, Strategy, Task, Tensors, dense
+from fedlab.core import InputError, LocalRun, Rows, Strategy, Task, Tensors, dense
 from fedlab.core.model import Network
 from fedlab.data.rows import on_device
 
+from .batches import ClientBatch
 from .trainer import BatchLoss
 
 
@@ -23,6 +24,7 @@ class Objective:
         self._network, self._task, self._strategy = network, task, strategy
         self._norms = [part for part in network.module.modules() if isinstance(part, _BatchNorm)]
         self._has_extra_loss = strategy.has("extra_loss")
+        self._has_own_loss = strategy.has("loss_on_batch")
         for layer in network.module.modules():
             if self._has_extra_loss and isinstance(layer, nn.Linear):
                 layer.register_forward_pre_hook(self._record)
@@ -32,14 +34,27 @@ class Objective:
         resting = [norm for norm in self._norms if norm.training and len(batch) == 1]
         for norm in resting:
             norm.eval()
-        outputs = self._network(batch.inputs)
+        outputs, loss = self._forward(batch, local, penalty is not None or self._has_extra_loss)
         for norm in resting:
             norm.train()
-        loss = self._task.loss(batch.pick(outputs), batch.targets).mean()
         if self._has_extra_loss:
             under = partial(self._representation_under, inputs=batch.inputs)
             loss = loss + self._strategy.extra_loss(self._representation, under, local)
         return loss + penalty(outputs, batch) if penalty else loss
+
+    def _forward(self, rows: Rows, local: LocalRun, needs_outputs: bool) -> tuple[Any, Tensor]:
+        if not self._has_own_loss:
+            outputs = self._network(rows.inputs)
+            return outputs, self._task.loss(rows.pick(outputs), rows.targets).mean()
+        batch = ClientBatch(self._network, self._task, rows)
+        loss = self._strategy.loss_on_batch(batch, local)
+        if loss.shape:
+            raise InputError(
+                f"{self._strategy.name}: loss_on_batch must return one number, "
+                f"but its result has the shape {tuple(loss.shape)}. Take its mean."
+            )
+        # The strategy's latest pass may have been under other weights.
+        return batch.outputs() if needs_outputs else None, loss
 
     @torch.no_grad()
     def _representation_under(self, weights: Tensors, inputs: Any) -> Tensor:

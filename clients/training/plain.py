@@ -10,7 +10,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fedlab.core import InputError, LearningExperiment, LocalRun, Task, Tensors, Train, seeded_torch
+from fedlab.core import (
+    InputError,
+    LearningExperiment,
+    LocalRun,
+    Rows,
+    Task,
+    Tensors,
+    Train,
+    seeded_torch,
+)
 from fedlab.core.local_run import Descent
 from fedlab.core.model import Network
 
@@ -97,25 +106,42 @@ class PlainTrainer(SingleTrainer):
         rows, parameters = chunk.pool.rows.on(network.device), network.live().only(network.trained)
         losses: dict[int, Tensor] = {}
 
-        def batch_gradient(step: int, start: int, end: int, share: float) -> tuple[Tensor, Tensors]:
+        others = self.other_batches(chunk, descent) if descent.correction else None
+
+        def batch_gradient(batch: Rows, share: float) -> tuple[Tensor, Tensors]:
             with torch.enable_grad(), precision(train, network.device):
-                loss = self._loss(schedule.batch(rows, step, 1, end, start), local, chunk.penalty)
+                loss = self._loss(batch, local, chunk.penalty)
                 loss = loss * share if share < 1 else loss
             found = torch.autograd.grad(loss, [*parameters.values()], materialize_grads=True)
             return loss.detach(), Tensors(zip(parameters, found, strict=True))
 
-        def gradient_at(step: int, count: int) -> Tensor:
+        def step_gradient(batches: Schedule, step: int, count: int) -> tuple[Tensor, Tensors]:
             size = min(train.batch_size or count, count)
-            loss, g = batch_gradient(step, 0, size, size / count)
+            loss, g = batch_gradient(batches.batch(rows, step, 1, size), size / count)
             for start in range(size, count, size):  # under train.accumulate
                 end = min(start + size, count)
-                more = batch_gradient(step, start, end, (end - start) / count)
+                more = batch_gradient(
+                    batches.batch(rows, step, 1, end, start), (end - start) / count
+                )
                 loss, g = loss + more[0], g + more[1]
+            return loss, g
+
+        def gradient_at(step: int, count: int, weights: Tensors, same_batch: bool) -> Tensors:
+            before = network.read()
+            network.load(before | weights.row(0))
+            g = step_gradient(schedule if same_batch or not others else others(), step, count)[1]
+            network.load(before)
+            g = g.map(Tensor.to_dense).stacked(1)
+            return shortened(g, train.clip_norm, descent).only(weights)
+
+        def closure(step: int, count: int) -> Tensor:
+            loss, g = step_gradient(schedule, step, count)
+            local._gradient_at = partial(gradient_at, step, count)
             self._set_gradients(g, parameters, local, descent)
             losses.setdefault(step, loss)
             return loss
 
         with seeded_torch(self._experiment.seed, "train", local.clients[0], schedule.round):
             for step, count in enumerate(schedule.counts[:, 0].tolist()):
-                optimizer.step(partial(gradient_at, step, count))  # type: ignore[arg-type]
+                optimizer.step(partial(closure, step, count))  # type: ignore[arg-type]
         return {"loss": torch.stack([*losses.values()]).float().mean()[None]}

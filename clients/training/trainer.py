@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,13 @@ from fedlab.core import (
     Train,
     Tree,
 )
-from fedlab.core.local_run import Descent
+from fedlab.core.local_run import Descent, no_batches
 from fedlab.core.model import Network
 
 from .schedule import Schedule, plan
 
 BatchLoss = Callable[[Any, Rows], Tensor]
+_OTHER_BATCHES = 1 << 19  # where the keys of their draws start, past those of any descent
 
 
 @dataclass
@@ -100,6 +102,18 @@ class Trainer(ABC):
             train = train.model_copy(update=longer)
         return plan(chunk.pool, chunk.clients, train, seed, chunk.round, chunk.work, chunk.descents)
 
+    def other_batches(self, chunk: Chunk, descent: Descent) -> Callable[[], Schedule]:
+        """Batches of the same sizes as this descent's, but independent. Drawn when first needed."""
+
+        @cache
+        def drawn() -> Schedule:
+            later = replace(chunk, descents=_OTHER_BATCHES + chunk.descents)
+            schedule = self.plan(later, descent.times)
+            schedule.rows = schedule.rows.to(self._network.device)
+            return schedule
+
+        return drawn
+
     def descend(self, chunk: Chunk, local: LocalRun, descent: Descent) -> None:
         """What `LocalRun.descend` does."""
         if not descent.moved:
@@ -112,6 +126,7 @@ class Trainer(ABC):
         if descent.y is not local.y:  # a copy of the global model, with statistics of its own
             buffers = chunk.buffers = chunk.start.only(buffers).stacked(len(chunk.clients))
         view = replace(local, y=descent.y, steps=local.steps if usual else self._steps(schedule))
+        view._batches = no_batches  # they would overwrite the model that is being trained
         chunk.metrics = self.run(chunk, view, descent, buffers, schedule)
 
     @abstractmethod

@@ -36,6 +36,10 @@ class Tensors(dict[str, Tensor]):
         """A copy for each client."""
         return self.map(lambda tensor: tensor.expand(clients, *tensor.shape).clone())
 
+    def row(self, place: int) -> "Tensors":
+        """Views of one client's tensors in a stack."""
+        return self.map(lambda tensor: tensor[place])
+
     def norms(self) -> Tensor:
         """For each client of a stack, the Euclidean norm over all its tensors."""
         parts = [torch.linalg.vector_norm(t.reshape(len(t), -1), dim=1) for t in self.values()]

@@ -35,6 +35,7 @@ from fedlab.protocol.workload import (
     step,
 )
 
+from .batch import Batch
 from .environment import Environment
 from .learning import LearningExperiment, default_table
 from .local_run import LocalRun
@@ -47,13 +48,14 @@ from .strategy import ServerOptimizer, Strategy
 from .supervised import SupervisedExperiment
 from .tasks import Classification, Multilabel, Regression, Task
 from .train import LocalOptions, Train
-from .transform import Aggregate, Aggregator, Attack, Compression, Sampler, Turn, Uploads
+from .transform import Aggregate, Aggregator, Attack, Compression, Draw, Sampler, Turn, Uploads
 from .trust_region import TrustRegion
 
 __all__ = [
     "Aggregate",
     "Aggregator",
     "Attack",
+    "Batch",
     "Call",
     "Classification",
     "Client",
@@ -62,6 +64,7 @@ __all__ = [
     "Compression",
     "DataSource",
     "Diverged",
+    "Draw",
     "Environment",
     "ExamplePrivacy",
     "ExampleSource",

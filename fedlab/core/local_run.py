@@ -1,12 +1,15 @@
 """One round of local training, as a strategy's client half sees it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
+from fedlab.base.errors import InputError
 from fedlab.base.tensors import Groups, Tensors
 
+from .batch import Batch
 from .train import Train
 
 OFFSET, SUM = "descent.offset", "descent.sum"
@@ -45,6 +48,20 @@ def _stand_still(local: "LocalRun", descent: Descent) -> None:
     descent.direction(descent.y.zeros_like(), local)
 
 
+def _no_current_batch(_weights: Tensors, _same_batch: bool) -> Tensors:
+    raise InputError(
+        "the strategy calls local.gradient_at where there is no batch. It works in a correction "
+        "of fedlab's own steps, and so neither with train.function nor with example-level privacy."
+    )
+
+
+def no_batches(_place: int, _size: int | None) -> Iterator[Batch]:
+    raise InputError(
+        "the strategy reads a client's rows, which it can do neither during a descent nor under "
+        "example-level privacy."
+    )
+
+
 @dataclass
 class LocalRun:
     """One round of local training, for a stack of clients. It holds trainable parameters only."""
@@ -64,10 +81,51 @@ class LocalRun:
     scratch: Groups = field(default_factory=Groups)
     """Stacked tensors that last for this round."""
     _trainer: Callable[["LocalRun", Descent], None] = _stand_still
+    metrics: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
+    """A number for each client. The run reports the weighted mean as `train_NAME`."""
+    population: int = field(default=1, kw_only=True)
+    """How many clients the run has."""
+    outputs: int = field(default=1, kw_only=True)
+    """How many classes or targets the data has."""
+    _gradient_at: Callable[[Tensors, bool], Tensors] = _no_current_batch
+    _batches: Callable[[int, int | None], Iterator[Batch]] = no_batches
 
     def delta(self) -> Tensors:
         """y − x, over the shared parameters."""
         return self.y.only(self.x) - self.x
+
+    def load(self, weights: Tensors) -> None:
+        """Copy these weights, stacked or not, into `y`."""
+        for name, tensor in weights.items():
+            self.y[name].copy_(tensor)
+
+    def gradient_at(self, weights: Tensors, *, same_batch: bool = True) -> Tensors:
+        """In a correction: the gradient at other stacked weights, on this step's batch or else on
+        an independent one. It leaves BatchNorm's statistics as they are."""
+        return self._gradient_at(weights, same_batch)
+
+    def batches(self, place: int, size: int | None = None) -> Iterator[Batch]:
+        """Outside a descent: all training rows of the client at this place in the stack, with its
+        model in evaluation mode. With a `size`, they come in random batches of that many."""
+        return self._batches(place, size)
+
+    @torch.no_grad()
+    def full_loss(self) -> Tensor:
+        """Each client's loss at `y`, over all its training rows."""
+        losses = torch.zeros_like(self.steps)
+        for place in range(len(self.clients)):
+            for batch in self.batches(place):
+                losses[place] += batch.share * batch.loss(batch.outputs())
+        return losses
+
+    def full_gradient(self) -> Tensors:
+        """The gradient of `full_loss`."""
+        total = self.y.zeros_like()
+        for place in range(len(self.clients)):
+            own = total.row(place)
+            for batch in self.batches(place):
+                own += batch.share * batch.gradient(self.y.row(place))
+        return total
 
     def descend(
         self,

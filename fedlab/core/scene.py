@@ -1,6 +1,7 @@
 """What the server and every node know of a run, and what follows from it for its parts."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fedlab.base.tensors import Groups, Tensors, change_type
 from fedlab.data.schema import Schema
 from fedlab.plugins.compatibility import Property, Traits
 
+from .batch import Batch
 from .local_run import Descent, LocalRun
 from .model import Network
 
@@ -27,6 +29,9 @@ class Scene:
     like: Tensors = field(init=False)
     """One client's upload as the strategy makes it, in zeros. Not stacked."""
 
+    like_before_training: Tensors = field(init=False)
+    """The same for `Strategy.upload_before_training`."""
+
     def __post_init__(self) -> None:
         # Found by running the strategy on a client that stands still.
         network, strategy = self.network, self.experiment.strategy
@@ -39,10 +44,26 @@ class Scene:
 
         def stand_still(local: LocalRun, descent: Descent) -> None:
             self._corrects_steps |= descent.is_directed(local)
-            descent.direction(descent.y.zeros_like(), local)
+            descent.direction(descent.y.zeros_like(), replace(local, y=descent.y))
 
+        def gradient_at(weights: Tensors, _same_batch: bool) -> Tensors:
+            self._takes_more_gradients = True
+            return weights.zeros_like()
+
+        def batches(_place: int, _size: int | None) -> Iterator[Batch]:
+            self._reads_rows = True
+            return iter(())
+
+        self._takes_more_gradients = self._reads_rows = False
         train, steps = self.experiment.train, torch.ones(1)
         local = LocalRun([-1], x, server, y.stacked(1), state, steps, train, _trainer=stand_still)
+        local.population, local.outputs = self.experiment.population, len(self.schema.outputs)
+        local._gradient_at, local._batches = gradient_at, batches
+        self.like_before_training = Tensors()
+        if strategy.has("upload_before_training"):
+            early = Groups(strategy.upload_before_training(local)).flat()
+            self.like_before_training = early.row(0).zeros_like()
+            server |= Groups.from_flat(self.like_before_training)
         strategy.begin(local)
         strategy.train(local)
         upload = Groups(strategy.upload(local))
@@ -61,6 +82,9 @@ class Scene:
         found = [self._of_strategy(), self._of_uploads(), self._of_model()]
         if self.schema.task != "classification":
             found.append(Traits("data", {}, {Property.CLASSES: f"this is {self.schema.task} data"}))
+        if experiment.privacy and experiment.privacy.per_example:
+            how = "example-level privacy covers only the gradients of the local steps"
+            found.append(Traits("privacy", rules_out={Property.READABLE_ROWS: how}))
         if experiment.sampler and experiment.sampler.inclusion([0], self) is not None:
             how = f"{experiment.sampler.name} weights clients by their chance of being drawn"
             weighted: dict[str, str] = {Property.PLAIN_WEIGHTS: how, Property.EXACT_MEAN: how}
@@ -77,6 +101,18 @@ class Scene:
         if strategy.has("extra_loss"):
             needs[Property.EXTRA_LOSS] = f"{name} adds a term to the loss"
             needs[Property.REPRESENTATION] = f"{name} compares what a last linear layer takes in"
+        if strategy.has("loss_on_batch"):
+            needs[Property.EXTRA_LOSS] = f"{name} has a loss of its own"
+        if self._takes_more_gradients:
+            needs[Property.EXTRA_LOSS] = f"{name} takes several gradients in a step"
+        if self._reads_rows:
+            needs[Property.READABLE_ROWS] = f"{name} reads a client's rows outside those steps"
+        if strategy.has("upload_before_training"):
+            plain = Property.EXACT_STATISTICS, Property.GATHER, Property.EXACT_MEAN
+            usual = Property.LABELLED_ROWS, Property.SAME_ARCHITECTURE
+            why = f"{name} first asks for a mean over the clients' rows, without noise or masks"
+            needs |= dict.fromkeys((*plain, *usual), why)
+            rules_out[Property.TIMED_ROUND] = f"{name} takes two exchanges in a round"
         if self.network.kept:
             rules_out[Property.GLOBAL_MODEL] = f"under {name} each client keeps weights of its own"
         if strategy.client_variables(self.network.initial.only(self.network.parameters)):

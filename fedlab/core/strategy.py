@@ -8,7 +8,12 @@ from torch import Tensor
 from fedlab.base.tensors import Groups, Tensors
 from fedlab.plugins.settings import Plugin
 
+from .batch import Batch
 from .local_run import LocalRun
+
+_Optional = Literal[
+    "gradient", "extra_loss", "adapt", "loss_on_batch", "upload_before_training", "metrics_to_log"
+]
 
 
 class Strategy(Plugin):
@@ -41,8 +46,9 @@ class Strategy(Plugin):
         """Whether the server holds this tensor."""
         return not self.keeps(name, names)
 
-    def check(self, names: Sequence[str]) -> None:
-        """Raise InputError if the settings do not fit a model with these tensors."""
+    def check(self, names: Sequence[str]) -> list[str] | None:
+        """Raise InputError if the settings do not fit a model with these tensors, or give notes."""
+        return None
 
     def server_variables(self, x: Tensors) -> dict[str, Tensors]:
         """The starting values of what the server sends along with the model."""
@@ -57,6 +63,11 @@ class Strategy(Plugin):
     def rate(self, name: str, names: Sequence[str], lr: float) -> float:
         """The local learning rate of one parameter."""
         return lr
+
+    def upload_before_training(self, local: LocalRun) -> dict[str, Tensors]:
+        """What the cohort sends in an exchange of its own, at the start of a round. The weighted
+        means become server variables, which the same round's training then gets."""
+        raise NotImplementedError
 
     def begin(self, local: LocalRun) -> None:
         """Runs before the first local step."""
@@ -73,6 +84,10 @@ class Strategy(Plugin):
         """If not, the trainer may add the gradient to the weights without ever forming it."""
         return self.has("gradient")
 
+    def loss_on_batch(self, batch: Batch, local: LocalRun) -> Tensor:
+        """The loss of a local step. A strategy that has its own trains a client at a time."""
+        return batch.loss(batch.outputs())
+
     def extra_loss(self, z: Tensor, under: Callable[[Tensors], Tensor], local: LocalRun) -> Tensor:
         """A term of a batch's loss. A strategy that has one trains a client at a time.
 
@@ -85,8 +100,16 @@ class Strategy(Plugin):
         """Local work before a client scores the model. Nothing of it is kept or sent."""
         raise NotImplementedError
 
-    def has(self, method: Literal["gradient", "extra_loss", "adapt"]) -> bool:
+    def has(self, method: _Optional) -> bool:
         return getattr(type(self), method) is not getattr(Strategy, method)
+
+    def why_one_at_a_time(self) -> str | None:
+        """The reason, if clients cannot train as a stack."""
+        if self.has("extra_loss"):
+            return "the strategy's extra loss concerns a client's whole batch"
+        if self.has("loss_on_batch"):
+            return "the strategy's loss concerns a client's whole batch"
+        return None
 
     def upload(self, local: LocalRun) -> dict[str, Tensors]:
         """What each client sends. The server receives the weighted mean."""
@@ -100,6 +123,10 @@ class Strategy(Plugin):
         `share` is the accepted clients' part of the whole population's weight.
         """
         return mean["delta"]
+
+    def metrics_to_log(self, server: Groups) -> dict[str, float]:
+        """Numbers for the round's line of metrics, from the server's variables after `combine`."""
+        return {}
 
 
 class ServerOptimizer(Plugin):

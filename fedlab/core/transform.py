@@ -98,6 +98,20 @@ class Turn:
 
 
 @dataclass
+class Draw:
+    """One round, as a sampler sees it before there is a cohort."""
+
+    scene: Scene
+    round: int
+    rng: np.random.Generator
+    state: Tree
+    """The sampler's server state, as in `Turn.state`. Assign a new value to remember something."""
+    losses: Callable[[Sequence[int]], dict[int, float]]
+    """Asks these clients for the current model's loss on their training rows. One that has no
+    rows, or does not answer, is left out. [privacy] and [secure_aggregation] refuse it."""
+
+
+@dataclass
 class Aggregate:
     """What the strategy's `combine` is about to get."""
 
@@ -185,6 +199,10 @@ class Sampler(Transform):
     def draw(self, rng: np.random.Generator, scene: Scene) -> list[int]:
         """The cohort. It may be empty, and then the model stays."""
         raise NotImplementedError
+
+    def draw_in_round(self, draw: Draw) -> list[int]:
+        """The same, for a sampler that needs the round, its own state or the clients' losses."""
+        return self.draw(draw.rng, draw.scene)
 
     def inclusion(self, clients: Sequence[int], scene: Scene) -> np.ndarray | None:
         """Each one's probability p_i of being drawn. If given, the mean is the unbiased

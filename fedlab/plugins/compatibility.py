@@ -26,7 +26,9 @@ class Property(StrEnum):
     DESCENTS = "descents"
     """A client may run its optimizer several times in a round."""
     EXTRA_LOSS = "extra loss"
-    """The loss may have a term for a whole batch."""
+    """The loss may have a term for a whole batch, and a step may take several gradients."""
+    READABLE_ROWS = "readable rows"
+    """A strategy may read a client's training rows outside the local steps."""
     ROW_GRADIENTS = "row gradients"
     """A step follows from a gradient for each row, which no other row affects."""
 

@@ -70,7 +70,7 @@ def _batching(run: Run) -> None:
     for change in changes:
         batched, plain = run(change), run(change, "train.trainer=plain")
         slower = [note for note in batched.summary["notes"] if "one at a time" in note]
-        assert all("the strategy's extra loss" in note for note in slower), slower
+        assert all("the strategy's" in note for note in slower), slower
         _assert_close(batched, plain)
 
 

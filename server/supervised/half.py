@@ -67,18 +67,21 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
 
     def round(self, state: Tree, federation: Federation) -> tuple[Tree, Metrics]:
         if federation.round == 1 and self.experiment.model.starts_from_data:
-            state = state | {"model": self._started_from_data(state["model"], federation)}
+            state = state | {"model": self._started_from_data(state, federation)}
         state, reply = self.train(state, federation, "train")
         metrics = self.round_metrics(state, reply)
         experiment, round = self.experiment, federation.round
         stopping = experiment.early_stopping
         due = round % experiment.evaluate_every == 0 or (stopping and round == experiment.rounds)
         if self._validators and due:
-            call = self._scoring_split("validation", released(state), self._pool_validation)
+            call = self._scoring_split("validation", state, self._pool_validation)
             scores = self.scores(federation.call(call))
             if stopping and experiment.evaluation.function and scores:
                 _require_watched(stopping, scores)
-            state = _watch(state, stopping, round, scores) if stopping else state
+            if stopping:
+                adapts = experiment.strategy.has("adapt")
+                more = {"server": self._sent_variables(state)} if adapts else {}
+                state = _watch(state, stopping, {"round": round, "scores": scores} | more)
             metrics |= scores
         if experiment.train.schedule == PLATEAU:
             metrics["lr"] = state["plateau"]["lr"] if "plateau" in state else experiment.train.lr
@@ -92,11 +95,7 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
         return state.get("stopped", False) or super().is_done(state)
 
     def evaluation(self, state: Tree) -> Call | None:
-        return (
-            self._scoring_split("test", released(state), self._pool_always)
-            if self._testers
-            else None
-        )
+        return self._scoring_split("test", state, self._pool_always) if self._testers else None
 
     def scores(self, reply: Reply) -> Metrics:
         withheld = Scores.of(reply.metrics).withheld
@@ -114,14 +113,14 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
     def finish(self, state: Tree, federation: Federation, folder: Path) -> Metrics:
         """The metrics of the model that the run leaves."""
         final, best = super().finish(state, federation, folder), state.get("best")
-        model, pooled = released(best or state), self.experiment.evaluation.pooled
+        kept, pooled = best or state, self.experiment.evaluation.pooled
         if best:
             final |= best["scores"] | {"best_round": best["round"]}
             federation.note(f"Early stopping keeps the model of round {best['round']}.")
         elif self._validators and self.experiment.rounds % self.experiment.evaluate_every:
-            final |= self.scores(federation.call(self._scoring_split("validation", model, False)))
+            final |= self.scores(federation.call(self._scoring_split("validation", kept, False)))
         if self._testers and (best or pooled == "last" or self.experiment.metrics):
-            reply = federation.call(self._scoring_split("test", model, pooled != "never"))
+            reply = federation.call(self._scoring_split("test", kept, pooled != "never"))
             final |= self.scores(reply)
             if self.experiment.metrics:
                 write_plots(
@@ -131,7 +130,7 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
             federation.note("The metrics need test rows. Set data.test_fraction=0.2.")
         by_client = self.experiment.evaluation.by_client != "none" and not self._central_test
         if self._testers and by_client:
-            clients = self._score_each(model, federation)
+            clients = self._score_each(kept, federation)
             write_atomically(folder / CLIENTS_FILE, json.dumps(clients).encode())
         if self._withheld:
             federation.note("Some metrics are left out: they need counts under a site's min-count.")
@@ -155,10 +154,10 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
             payload["cohort_means"] = _row_means(cohort, {"model": state["model"]}, federation)
         return payload
 
-    def _started_from_data(self, model: Tensors, federation: Federation) -> Tensors:
-        network, means = self.network, Tensors()
+    def _started_from_data(self, state: Tree, federation: Federation) -> Tensors:
+        network, model, means = self.network, state["model"], Tensors()
         if self.experiment.may_tally and not network.kept:
-            means = _row_means(self._draw(federation), {}, federation)
+            means = _row_means(self._draw(state, federation)[0], {}, federation)
         if not means:
             federation.note("Sums over training rows are not shared, so the model starts without.")
             return model
@@ -166,19 +165,25 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
         self.experiment.model.apply_start_statistics(network.module, means)
         return network.read().only(network.shared)
 
-    def _scoring_split(self, split: str, model: Tensors, pooled: bool) -> Call:
+    def _scoring_split(self, split: str, state: Tree, pooled: bool) -> Call:
         clients = self._testers if split == "test" else self._validators
         statistics = {"statistics": "summed"} if pooled else {}
-        return self._scoring("evaluate", clients, model, split=split, **statistics)
+        return self._evaluating(clients, state, split=split, **statistics)
 
-    def _score_each(self, model: Tree, federation: Federation) -> list[dict[str, object]]:
+    def _evaluating(self, clients: list[int], state: Tree, **options: Tree) -> Call:
+        """`state` is the server's, or its entry for the best round."""
+        if self.experiment.strategy.has("adapt") and "server" in state:
+            options["server"] = self._sent_variables(state)
+        return self._scoring("evaluate", clients, released(state), **options)
+
+    def _score_each(self, state: Tree, federation: Federation) -> list[dict[str, object]]:
         experiment, clients, names = self.experiment, self._testers, self.schema.client_names
         if len(clients) > MAX_SCORED_CLIENTS:
             rng = generator(experiment.seed, "scored clients")
             clients = rng.choice(clients, MAX_SCORED_CLIENTS, replace=False).tolist()
             federation.note(f"The spread over clients is that of {len(clients):,} random ones.")
         apart = {"statistics": "apart"} if experiment.evaluation.by_client == "all" else {}
-        call = replace(self._scoring("evaluate", clients, model, **apart), gather=True)
+        call = replace(self._evaluating(clients, state, **apart), gather=True)
         return [
             {"client": client, "name": names[client] if names else str(client)}
             | {"test_rows": round(update.weight)}
@@ -225,12 +230,13 @@ def _require_watched(stopping: EarlyStopping, scores: Metrics) -> None:
         )
 
 
-def _watch(state: Tree, stopping: EarlyStopping, round: int, scores: Metrics) -> Tree:
+def _watch(state: Tree, stopping: EarlyStopping, now: Tree) -> Tree:
     """The state with the best model so far, and with whether the patience has run out."""
+    round, scores = now["round"], now["scores"]
     if math.isnan(merit := stopping.merit(scores)):
         return state
     if "best" not in state or merit > stopping.merit(state["best"]["scores"]):
-        state = state | {"best": {"model": released(state), "round": round, "scores": scores}}
+        state = state | {"best": {"model": released(state)} | now}
     if "gain" not in state or merit > state["gain"]["merit"] + stopping.min_delta:
         state = state | {"gain": {"merit": merit, "round": round}}
     return state | {"stopped": round - state["gain"]["round"] >= stopping.patience}

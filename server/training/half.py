@@ -1,7 +1,8 @@
 """A strategy's server half. A round is: draw, exchange, aggregate, step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,11 +14,13 @@ from fedlab.core import (
     Aggregate,
     Call,
     Diverged,
+    Draw,
     Federation,
     Groups,
     InputError,
     LearningExperiment,
     Metrics,
+    Property,
     Reply,
     RunError,
     Scene,
@@ -32,7 +35,7 @@ from fedlab.core.model import Network
 from fedlab.core.scoring import Scores
 from fedlab.core.transform import TRAINING, ClientSizes, checked_transforms
 from fedlab.plugins import registry
-from fedlab.plugins.compatibility import Traits
+from fedlab.plugins.compatibility import Traits, check_compatible
 from fedlab.protocol.updates import shapes_of
 
 from ..clock.devices import Devices
@@ -107,7 +110,13 @@ class LearningServer(ServerHalf[L]):
         self, state: Tree, federation: Federation, step: str, **extra: Tree
     ) -> tuple[Tree, Reply]:
         """One round of the strategy. The clients' `step` ends in `Learner.train`."""
-        cohort = self._draw(federation)
+        strategy = self.experiment.strategy
+        if federation.round == 1 and isinstance(notes := strategy.check(self.network.names), list):
+            for text in notes:
+                federation.note(text)
+        cohort, state = self._draw(state, federation)
+        if strategy.has("upload_before_training"):
+            state = self._with_early_means(state, cohort, federation)
         payload = self._payload(state, cohort, federation) | extra
         round = self._open(state, federation, Call(step, cohort, payload, shapes=self._shapes))
         reply = round.call(round.training)
@@ -118,6 +127,9 @@ class LearningServer(ServerHalf[L]):
             state = state | self._step(state, aggregate, federation.round)
         state = round.finish(state | {"line": {}})
         state["line"] |= self._probe(released(state), federation)
+        if strategy.has("metrics_to_log"):
+            logged = strategy.metrics_to_log(Groups.from_flat(state["server"]))
+            state["line"] |= {name: float(value) for name, value in logged.items()}
         return state, reply
 
     def round_metrics(self, state: Tree, reply: Reply) -> Metrics:
@@ -151,20 +163,45 @@ class LearningServer(ServerHalf[L]):
 
     # The parts of a round
 
-    def _draw(self, federation: Federation) -> list[int]:
+    def _draw(self, state: Tree, federation: Federation) -> tuple[list[int], Tree]:
+        """The cohort, and the state with what the sampler remembers."""
         experiment = self.experiment
         if experiment.sampler is None:
-            return self.cohort(federation.round)
+            return self.cohort(federation.round), state
+        rng = generator(experiment.seed, "cohort", federation.round)
         # Sampling adds privacy only if nobody can work the cohort out.
         if experiment.privacy and not experiment.seeds_secrets(federation.simulated):
-            return experiment.sampler.draw(np.random.default_rng(), self._scene)
-        rng = generator(experiment.seed, "cohort", federation.round)
-        return experiment.sampler.draw(rng, self._scene)
+            rng = np.random.default_rng()
+        losses = partial(self._training_losses, state["model"], federation)
+        draw = Draw(self._scene, federation.round, rng, state["transforms"]["sampler"], losses)
+        cohort = experiment.sampler.draw_in_round(draw)
+        return cohort, state | {"transforms": state["transforms"] | {"sampler": draw.state}}
+
+    def _training_losses(
+        self, model: Tensors, federation: Federation, clients: Sequence[int]
+    ) -> dict[int, float]:
+        # Also for a sampler that did not say what it needs.
+        needed = Property.EXACT_STATISTICS, Property.GATHER, Property.LABELLED_ROWS
+        asking = Traits("sampler", dict.fromkeys(needed, "the sampler reads each client's loss"))
+        check_compatible([asking, *self.experiment.part_traits()])
+        call = Call("training_loss", clients, {"model": model}, gather=True, quorum=0)
+        reply = federation.call(replace(call, divide=self._divide, counts_as_update=False))
+        return {c: one.metrics["loss"] for c, one in reply.each.items() if "loss" in one.metrics}
+
+    def _with_early_means(self, state: Tree, cohort: list[int], federation: Federation) -> Tree:
+        like = self._scene.like_before_training
+        payload = {"model": state["model"], "server": self._sent_variables(state)}
+        call = Call("upload_before_training", cohort, payload, shapes=shapes_of(like), quorum=0)
+        reply = federation.call(replace(call, counts_as_update=False))
+        return state | {"server": Tensors(state["server"] | (reply.mean if reply.weight else like))}
 
     def _payload(self, state: LearningState, cohort: list[int], federation: Federation) -> Tree:
+        return {"model": state["model"], "server": self._sent_variables(state)}
+
+    def _sent_variables(self, state: LearningState) -> Tensors:
         variables, unsent = Groups.from_flat(state["server"]), self.experiment.strategy.unsent
         sent = Groups({name: group for name, group in variables.items() if name not in unsent})
-        return {"model": state["model"], "server": sent.flat()}
+        return sent.flat()
 
     def _open(self, state: LearningState, federation: Federation, call: Call) -> TrainingRound:
         round = TrainingRound(federation, replace(call, divide=self._divide))

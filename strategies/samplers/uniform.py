@@ -24,6 +24,7 @@ class Poisson(Sampler):
 
     def rules_out(self) -> dict[str, str]:
         found = super().rules_out()
-        if type(self).draw is Poisson.draw:  # a subclass may follow another law
+        own = type(self).draw, type(self).draw_in_round
+        if own == (Poisson.draw, Poisson.draw_in_round):  # a subclass may follow another law
             del found[Property.POISSON_COHORT]
         return found
