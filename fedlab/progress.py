@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from fedlab.base.terminal import printable as printable
 from fedlab.base.terminal import say as say
+from fedlab.plugins.compatibility import Property
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.protocol.updates import Metrics
 from fedlab.protocol.workload import Experiment
@@ -45,6 +46,7 @@ class Lines(Observer):
     def on_start(self, experiment: Experiment, folder: Path, round: int, rounds: int) -> None:
         self._headline, self._rounds, self._due = experiment.headline, rounds, 0.0
         self._latest: Metrics = {}
+        self._resumable = not experiment.ruled_out(Property.RESUME)
         self.say(f"Run folder: {folder}")
         if round:
             self.say(f"Resuming after round {round} of {rounds}.")
@@ -53,7 +55,8 @@ class Lines(Observer):
         self._latest |= line
         if time.monotonic() >= self._due or line["round"] == self._rounds:
             self._due = time.monotonic() + SECONDS_BETWEEN_LINES
-            self.say(f"round {line['round']}/{self._rounds}  {self._current()}")
+            total = f"/{self._rounds}" if self._rounds else ""
+            self.say(f"round {line['round']}{total}  {self._current()}")
 
     def on_note(self, text: str) -> None:
         self.say(text)
@@ -71,7 +74,8 @@ class Lines(Observer):
             self.say(f"Warning: {summary['unscored']}")
         if summary["status"] != "finished":
             command = "deploy resume" if summary["engine"] == "sites" else "resume"
-            self.say(f"Continue with: fedlab {command} {shlex.quote(str(folder))}")
+            if self._resumable:
+                self.say(f"Continue with: fedlab {command} {shlex.quote(str(folder))}")
             return
         width = max(map(len, summary["metrics"]), default=0)
         for name in sorted(summary["metrics"], key=lambda name: name not in self._headline):
@@ -101,7 +105,7 @@ class Bar(Lines):
 
     def on_start(self, experiment: Experiment, folder: Path, round: int, rounds: int) -> None:
         super().on_start(experiment, folder, round, rounds)
-        self._task = self._progress.add_task("", total=rounds, completed=round)
+        self._task = self._progress.add_task("", total=rounds or None, completed=round)
         self._progress.start()
 
     def on_round(self, line: Metrics) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from os import PathLike
-from pathlib import Path
 
 from flwr.app import Context, RecordDict
 
@@ -12,7 +11,7 @@ from fedlab.clients.app import engine_app
 from fedlab.clients.store import BufferedStore, DiskStore
 from fedlab.plugins import registry
 from fedlab.progress import progress
-from fedlab.protocol.config import Override, Source, load_experiment
+from fedlab.protocol.config import Override, Source, label_of, load_experiment
 from fedlab.protocol.engine import Engine, Nodes
 from fedlab.protocol.origin import resumed_experiment, stored_origin
 from fedlab.protocol.run_folder import RunFolder
@@ -36,7 +35,7 @@ def run(
     quiet: bool = False,
     callback: Callable[[Metrics], object] | None = None,
 ) -> Results:
-    """Run an experiment: a built-in name, the path of a TOML file, or a dict of settings.
+    """Run an experiment: a built-in name, a TOML file, a dict, or the folder of a Flower app.
 
     An override is "KEY=VALUE" or a dict with dotted keys, as in
     `run("supervised", "rounds=5", {"strategy.name": "scaffold"})`.
@@ -46,7 +45,7 @@ def run(
     """
     check_engine(engine, workers)
     with new_job(experiment, overrides, out, quiet) as job:
-        _simulate(job, engine, workers, callback)
+        _simulate(job, engine, workers, quiet, callback)
     return load(job.folder.path)
 
 
@@ -66,7 +65,7 @@ def resume(
         # The same shards add up in the same order, and so give the same bits.
         workers = before.get("workers") if workers is None else workers
         check_engine(engine or "local", workers)
-        _simulate(job, engine or "local", workers, callback)
+        _simulate(job, engine or "local", workers, quiet, callback)
     return load(job.folder.path)
 
 
@@ -76,7 +75,7 @@ def new_job(
 ) -> Iterator[Job]:
     experiment = load_experiment(source, overrides)
     folder = RunFolder.create(
-        out, experiment.workload if isinstance(source, Mapping) else Path(source).stem
+        out, experiment.workload if isinstance(source, Mapping) else label_of(source)
     )
     with folder.locked():
         folder.require_unused()
@@ -112,15 +111,23 @@ def _observers(experiment: Experiment, display: Observer) -> list[Observer]:
 
 
 def _simulate(
-    job: Job, engine_name: str, workers: int | None, callback: Callable[[Metrics], object] | None
+    job: Job,
+    engine_name: str,
+    workers: int | None,
+    quiet: bool,
+    callback: Callable[[Metrics], object] | None,
 ) -> None:
     if callback is not None:
         job.observers = [*job.observers, Callback(callback)]
     engine: Engine = registry.find("engine", engine_name)
+    job.engine = engine_name
+    if driver := job.experiment.driver:
+        registry.load(driver)(job, engine, workers, quiet)
+        return
     with closing(DiskStore(job.folder.checkpoints)) as disk:
         disk.set_aside_if_damaged()
         store = BufferedStore(disk, job.experiment.state_memory_mb << 20)
-        job.engine, job.persist_clients = engine_name, store.persist
+        job.persist_clients = store.persist
         with engine(Nodes(job.experiment, workers, store, engine_app)) as grid:
             context = Context(
                 run_id=0, node_id=1, node_config={}, state=RecordDict(), run_config={}

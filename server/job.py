@@ -14,7 +14,7 @@ class Observer:
     """Follows a run. It changes nothing."""
 
     def on_start(self, experiment: Experiment, folder: Path, round: int, rounds: int) -> None:
-        """Set-up is over, and `round` of `rounds` are already done."""
+        """Set-up is over, and `round` of `rounds` are already done. 0 rounds means unknown."""
 
     def on_round(self, line: Metrics) -> None:
         """A line of metrics.jsonl is complete."""

@@ -26,7 +26,7 @@ def run(
     workers: Workers = None,
     out: Out = None,
 ) -> None:
-    """Run an experiment."""
+    """Run an experiment, or your own Flower app."""
     with exit_status():
         from fedlab import runner
 

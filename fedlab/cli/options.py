@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-Experiment = Annotated[str, typer.Argument(help="A built-in name, or a TOML file.")]
+Experiment = Annotated[
+    str, typer.Argument(help="A built-in name, a TOML file, or a Flower app's folder.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.lr=0.05."),

@@ -14,6 +14,7 @@ from typing import Any, get_args
 import tomli_w
 from pydantic import ValidationError
 
+from fedlab.base.codec import leaves
 from fedlab.base.errors import InputError, suggest
 from fedlab.base.paths import resolved
 from fedlab.base.text import read_text
@@ -42,6 +43,11 @@ def load_experiment(source: Source, overrides: Iterable[Override] = ()) -> Exper
     for override in overrides:
         changes = merge(changes, parse_override(override))
     return validate(_apply(raw, changes))
+
+
+def label_of(source: str | PathLike[str]) -> str:
+    """What names the folders of its runs, also if the source is "." or ".."."""
+    return Path(os.path.abspath(source)).stem  # noqa: PTH100 (a link keeps its own name)
 
 
 def validate(raw: Raw) -> Experiment:
@@ -95,10 +101,15 @@ def in_bundle(experiment: str, overrides: Iterable[str]) -> tuple[str, tuple[str
     if app is None:
         return experiment, tuple(overrides)
 
+    def is_packed(value: Any) -> bool:
+        home, colon, _ = value.partition(":") if isinstance(value, str) else ("", "", "")
+        module = home.replace(".", "/")
+        names = [home, f"{module}.py", f"{module}/__init__.py"] if colon else [home]
+        return any(os.path.isfile(app / name) for name in names)  # noqa: PTH113 (never raises)
+
     def located(override: str) -> str:
-        value = override.partition("=")[2].strip("'\" ")
-        names_file = os.path.isfile(app / value.partition(":")[0])  # noqa: PTH113 (never raises)
-        return _locate(override, app) if names_file else override
+        packed = any(map(is_packed, leaves(parse_override(override))))
+        return _locate(override, app) if packed else override
 
     packed = app / experiment
     return str(packed) if packed.is_file() else experiment, tuple(map(located, overrides))
@@ -160,9 +171,11 @@ def _key_text(key: Any) -> str:
 
 
 def read_raw(source: str | PathLike[str]) -> Raw:
-    """A built-in experiment or a file, as it is written."""
+    """A built-in experiment or a file, as it is written. A project's folder is a Flower app."""
     builtins = builtin_experiments()
     path = resolved(builtins.get(source, source) if isinstance(source, str) else source)
+    if os.path.isfile(path / "pyproject.toml"):  # noqa: PTH113 (never raises)
+        return {"workload": "flower-app", "folder": str(path)}
     if not path.suffix and len(Path(source).parts) == 1 and not path.exists():
         raise InputError(
             f"'{source}' is no file and no built-in experiment. {suggest(path.name, builtins)}"

@@ -29,6 +29,8 @@ class Experiment(Plugin):
     client_half: ClassVar["str | type[ClientHalf]"]
     """Each half is a class, or `module:Class` so that only the side that runs it imports it."""
     referee: ClassVar["str | type[Referee] | None"] = None
+    driver: ClassVar[str | None] = None
+    """`module:function` that plays the whole run in place of the round loop and the halves."""
     headline: ClassVar[tuple[str, ...]] = ()
     """The metrics that the progress bar shows, and that the report shows first."""
     adjustable: ClassVar[tuple[str, ...]] = (
@@ -116,6 +118,10 @@ class Experiment(Plugin):
     def caveats(self, simulated: bool) -> dict[str, str]:
         """For a metric that could mislead, a few words to show beside it."""
         return {}
+
+    def code_files(self) -> list[str]:
+        """The user's source files that the run uses, and that no setting names."""
+        return []
 
     def open_server(self) -> "ServerHalf":
         return _resolve(self.server_half)(self)

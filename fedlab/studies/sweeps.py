@@ -22,7 +22,15 @@ from fedlab.core import InputError, Property, RunError
 from fedlab.plugins import registry
 from fedlab.progress import format_number, say
 from fedlab.protocol import digests
-from fedlab.protocol.config import Override, Source, flatten, load_experiment, to_raw, to_toml
+from fedlab.protocol.config import (
+    Override,
+    Source,
+    flatten,
+    label_of,
+    load_experiment,
+    to_raw,
+    to_toml,
+)
 from fedlab.protocol.run_folder import RunFolder, write_atomically
 from fedlab.results.loading import load
 
@@ -81,7 +89,7 @@ def sweep(
 
 def study_folder(source: Source, out: str | os.PathLike[str] | None, kind: str) -> Path:
     """Without a time in its name, so that the same command finds it again."""
-    default = kind if isinstance(source, Mapping) else f"{Path(source).stem[:50]}-{kind}"
+    default = kind if isinstance(source, Mapping) else f"{label_of(source)[:50]}-{kind}"
     return resolved(out or Path("runs") / default)
 
 
@@ -162,7 +170,10 @@ def _checked_inputs(cells: Sequence[Cell], folder: Path) -> dict[str, dict[str, 
     stale: dict[str, list[str]] = {}
     for cell in cells:
         settings = to_raw(cell.experiment)
-        code = registry.sources(settings) if _can_travel(cell) else {}
+        code = [
+            *(registry.sources(settings) if _can_travel(cell) else ()),
+            *cell.experiment.code_files(),
+        ]
         paths = [*code, *(text for text in flatten(settings).values() if isinstance(text, str))]
         now = {p: digest(p) for p in paths if p.startswith("/") and os.path.isfile(p)}  # noqa: PTH113
         named = (path for own in digests.data_paths(cell.experiment).values() for path in own)

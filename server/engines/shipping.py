@@ -62,7 +62,9 @@ class Parcel:
         def relocate(message: Message) -> Message:
             request, about = wire.read(message), message.metadata
             request["run"]["config"] = json.dumps(moved(json.loads(request["run"]["config"])))
-            return wire.request(request, about.message_type, about.dst_node_id, about.run_id)
+            again = wire.request(request, about.message_type, about.dst_node_id, about.run_id)
+            message.content.update(again.content)  # any other records stay
+            return message
 
         return relocate
 

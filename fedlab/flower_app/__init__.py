@@ -1,0 +1,1 @@
+"""Runs a user's own Flower app, unchanged, on fedlab's engines."""
