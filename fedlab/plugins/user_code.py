@@ -3,6 +3,7 @@
 import atexit
 import importlib
 import importlib.util
+import re
 import shutil
 import site
 import sys
@@ -87,8 +88,14 @@ def adopt(sources: Mapping[str, str]) -> None:
 
 def app_folder() -> Path | None:
     """Under `flwr run`, the unpacked bundle, which Flower puts ahead on the import path."""
-    folders = (Path(entry) for entry in sys.path if entry)
-    return next((folder for folder in folders if (folder / "pyproject.toml").is_file()), None)
+    folders = [Path(entry) for entry in sys.path if entry]
+    projects = [folder for folder in folders if (folder / "pyproject.toml").is_file()]
+    return next(filter(_is_bundle, projects), next(iter(projects), None))
+
+
+def _is_bundle(folder: Path) -> bool:
+    """Flower unpacks it as apps/PUBLISHER.NAME.VERSION.HASH."""
+    return folder.parent.name == "apps" and bool(re.fullmatch(r".+\.[0-9a-f]{8}", folder.name))
 
 
 def _located(path: Path) -> Path:
@@ -105,6 +112,11 @@ def _located(path: Path) -> Path:
 def _import_from(path: Path) -> Path:
     """Let a file import its neighbours. They come last, so that they hide no library."""
     root = _root(path)
+    # In Flower's workers the SuperLink's current folder comes before the bundle. It may hold
+    # the same names: it is the project's own folder, or that of an earlier project.
+    bundle = next(filter(_is_bundle, path.parents), None)
+    if bundle and sys.path[:1] != [str(bundle)]:
+        sys.path[:] = [str(bundle), *(entry for entry in sys.path if entry != str(bundle))]
     if str(root) not in sys.path:
         sys.path.append(str(root))
     importlib.invalidate_caches()
