@@ -30,11 +30,15 @@ from fedlab.workloads.supervised.scorer import Scorer, has_few
 from ..training.evaluation import Evaluator, Scored
 from ..training.half import LearningClients
 from ..training.learner import Learner, LocalData
+from ..training.trial import real_trials
 from .row_sums import added, penalty_sums, per_row
+from .stopping import require_metric
 
 
 class SupervisedClients(LearningClients[SupervisedExperiment]):
     """The client half for `SupervisedServer`. A subclass may add steps of its own."""
+
+    _start: Mapping[str, Tensor] | None = None
 
     def __init__(
         self, experiment: SupervisedExperiment, node: Node, data: ClientData | None = None
@@ -53,6 +57,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
     def prepare(self, agreed: Tree) -> None:
         schema = Schema.from_tree(agreed["schema"])
         self._data.prepare(schema)
+        self._start = agreed.get("start")
         self._build(schema)
 
     def _build(self, schema: Schema) -> None:
@@ -61,7 +66,22 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         penalty = self.experiment.penalty
         self._penalty = penalty.fitted(schema, self._task) if penalty else None
         self._outputs = len(schema.outputs)
-        self._learner = Learner(self.experiment, schema, self._task, self.node, bool(penalty))
+        experiment, node, task = self.experiment, self.node, self._task
+        # With both functions of the user's, fedlab itself never calls the model.
+        is_called = not (experiment.train.function and experiment.evaluation.function)
+        trials = partial(real_trials, self._data, experiment.population, node)
+        self._learner = Learner(
+            experiment,
+            schema,
+            task,
+            node,
+            bool(penalty),
+            trials() if is_called else (),
+            self._start,
+        )
+        if experiment.early_stopping and not experiment.evaluation.function:
+            network = self._learner.network
+            require_metric(experiment.early_stopping, network, task, self._scorer, trials())
 
     @shard_step
     def train(self, request: Request) -> Iterator[StackedUpdates | Dropped]:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
@@ -32,18 +33,20 @@ from fedlab.core import (
     choose_device,
 )
 from fedlab.core.local_run import no_batches
-from fedlab.core.model import Network
+from fedlab.core.model import Network, is_users
 from fedlab.core.transform import TRAINING, transforms_of
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request
 
 from ..failures import ChunkQueue
 from .batches import client_batches
-from .choice import choose_trainer
+from .choice import choose_trainer, note_slower, tried
 from .schedule import batch_width, step_counts
 from .scoring import row_sums
 from .stacks import stacked, unstacked
-from .trainer import BatchLoss, Chunk
+from .strategy_trial import strategy_obstacle
+from .trainer import BatchLoss, Chunk, Trainer
+from .trial import Trial
 from .uploads import ClientTransforms
 
 MAX_CHUNK_ROWS = 1 << 17
@@ -76,10 +79,17 @@ class Learner:
         task: Task,
         node: Node,
         penalized: bool = False,
+        trials: Iterable[Trial] | None = None,
+        start: Mapping[str, Tensor] | None = None,
     ) -> None:
+        """`trials` are real rows, if the workload has any yet. `start` is from model.weights."""
         self.experiment, self._strategy, self._task = experiment, experiment.strategy, task
         self.network = Network(experiment.model, schema, experiment.strategy, experiment.seed)
-        self._trainer = choose_trainer(experiment, self.network, task, schema, node, penalized)
+        self.network.serve(task)
+        if start:
+            self.network.start_from(start)
+        trial = tried(experiment, self.network, task, schema, node, trials)
+        self._trainer = choose_trainer(experiment, self.network, task, trial, node, penalized)
         self.network.move_to(choose_device(experiment.device))
         self._train_in = experiment.train.by_round()
         y = self.network.initial.only(self.network.parameters)
@@ -97,6 +107,13 @@ class Learner:
         self.transforms = None
         if transforms_of(experiment):
             self.transforms = ClientTransforms(Scene(experiment, schema, self.network), node)
+        self._stacks = self._trainer.chunk_size(1) > 1
+        # A real site has one client.
+        if self._stacks and trial and node.simulated and is_users(self._strategy):
+            obstacle = strategy_obstacle(experiment, self.network, task, trial, self._rehearse)
+            if obstacle:
+                note_slower(experiment, node, obstacle)
+                self._stacks = False
 
     def train(
         self,
@@ -164,6 +181,11 @@ class Learner:
         self._strategy.adapt(local)
         return chunk.weights.map(lambda tensor: tensor[0])
 
+    def _rehearse(self, trainer: Trainer, request: Request, pool: Pool) -> StackedUpdates:
+        other = copy(self)
+        other._trainer = trainer
+        return other.train_chunk(request, request.clients, LocalData(pool))
+
     def _chunks(
         self, request: Request, clients: np.ndarray, sizes: np.ndarray
     ) -> Iterator[list[int]]:
@@ -181,6 +203,8 @@ class Learner:
                 start += count
 
     def _chunk_size(self, train: Train, largest: int) -> int:
+        if not self._stacks:
+            return 1
         width = batch_width(train, largest)
         rows = train.steps * width if train.steps else train.epochs * largest
         return max(1, min(self._trainer.chunk_size(width), MAX_CHUNK_ROWS // rows))

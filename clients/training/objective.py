@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedlab.core import InputError, LocalRun, Rows, Strategy, Task, Tensors, dense
 from fedlab.core.model import Network
-from fedlab.data.rows import on_device
 
 from .batches import ClientBatch
 from .trainer import BatchLoss
@@ -61,7 +59,7 @@ class Objective:
         module = self._network.module
         training = [part for part in module.modules() if part.training]
         module.eval()
-        functional_call(module, dict(weights), (on_device(dense(inputs), self._network.device),))
+        self._network.under(weights, dense(inputs))
         for part in training:
             part.training = True
         return self._representation

@@ -27,6 +27,7 @@ from .device import on_host, precision
 from .objective import Objective
 from .schedule import Schedule
 from .trainer import Chunk, Trainer, shortened
+from .trial import takes_only_sparse
 
 
 class SingleTrainer(Trainer):
@@ -34,6 +35,7 @@ class SingleTrainer(Trainer):
 
     def __init__(self, experiment: LearningExperiment, network: Network) -> None:
         super().__init__(experiment, network)
+        self._sparse_only = takes_only_sparse(experiment)
         try:  # The first one also takes a second to import; that is set-up, not a round.
             self._optimizer(experiment.train, ())
         except ValueError as error:
@@ -72,13 +74,17 @@ class SingleTrainer(Trainer):
         self, g: Tensors, parameters: Tensors, local: LocalRun, descent: Descent
     ) -> None:
         """From a batch's gradients to what the optimizer follows."""
+        takes_sparse = self._sparse_only or (local.train.is_sgd and not local.train.weight_decay)
+        if local.train.clip_norm or descent.is_directed(local) or not takes_sparse:
+            g = g.map(Tensor.to_dense)
         if bound := local.train.clip_norm:
             g = shortened(g.stacked(1), bound, descent).map(lambda t: t[0])
         if descent.is_directed(local):
             # A copy: autograd may hand out one tensor twice, and a strategy may overwrite it.
             g |= descent.direction(g.only(local.y).stacked(1), local).map(lambda t: t[0])
         for name, gradient in g.items():
-            parameters[name].grad = gradient
+            is_refused = self._sparse_only and not gradient.is_sparse
+            parameters[name].grad = gradient.to_sparse(1) if is_refused else gradient
 
     def _optimizer(self, train: Train, frozen: Collection[str]) -> Optimizer:
         by_rate: dict[float, list[Tensor]] = {}

@@ -59,7 +59,7 @@ class PrivateTrainer(BatchedTrainer):
         vmaps: bool,
         simulated: bool,
     ) -> None:
-        super().__init__(experiment, network, vmap_gradients(network.module, task), 0)
+        super().__init__(experiment, network, vmap_gradients(network, task), 0)
         self._privacy, self._task = privacy, task
         self._vmaps, self._seeded = vmaps, experiment.seeds_secrets(simulated)
         self._factored = vmaps and is_factored(network.module, task)
@@ -202,7 +202,7 @@ class PrivateTrainer(BatchedTrainer):
             with torch.enable_grad():
                 loss = self._task.loss(batch.pick(network(batch.inputs)), batch.targets).sum()
             found = torch.autograd.grad(loss, [*parameters.values()], materialize_grads=True)
-            yield Tensors(zip(parameters, found, strict=True)).map(lambda tensor: tensor[None])
+            yield Tensors(zip(parameters, found, strict=True)).map(lambda g: g.to_dense()[None])
 
 
 def _squares(vectors: Tensor) -> Tensor:

@@ -2,20 +2,25 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from functools import cache
+from typing import Any, ClassVar, Self
 
 import torch
+from pydantic import Field, create_model
 from torch import Tensor, nn
 
 from fedlab.base.errors import InputError
 from fedlab.base.randomness import seeded_torch
 from fedlab.base.tensors import Tensors
-from fedlab.data.rows import Rows, dense, on_device
+from fedlab.data.rows import Rows
 from fedlab.data.schema import Schema
-from fedlab.plugins.settings import Plugin
+from fedlab.plugins.compatibility import Property
+from fedlab.plugins.settings import FilePath, Plugin
 
+from .calling import Caller, made_trainable
 from .model_size import build_within_limits
 from .strategy import Strategy
+from .tasks import Task
 
 
 class Model(Plugin):
@@ -29,7 +34,30 @@ class Model(Plugin):
     starts_from_data: ClassVar[bool] = False
     """Whether its first weights depend on the training rows, through the two hooks below."""
 
+    # No setting can start with an underscore, so no argument of a user's module hides these.
+    _advice: ClassVar[str] = ""
+    """What to do if it cannot take the data's shape."""
+    _start_key: ClassVar[str | None] = None
+
     name: str = "mlp"
+
+    @classmethod
+    def chosen_by(cls, table: Mapping[str, Any]) -> tuple[str, type[Self]]:
+        """`weights` is added on demand, as a model may have its own. Then ours is `weights_`."""
+        name, found = super().chosen_by(table)
+        takes_any = found.model_config.get("extra") == "allow"
+        is_taken = takes_any or "weights" in found.model_fields or hasattr(found, "weights")
+        key = "weights_" if is_taken else "weights"
+        if key in table and key not in found.model_fields:
+            found = _with_start(found, key)
+        return name, found
+
+    def _start_path(self) -> str | None:
+        """The run folder or the file that `model.weights` names."""
+        return getattr(self, self._start_key) if self._start_key else None
+
+    def _check_outputs(self, outputs: Any, targets: Tensor, schema: Schema) -> None:
+        """Raise InputError for outputs of a trial that cannot be meant."""
 
     def build(self, shape: Sequence[int], outputs: int) -> nn.Module:
         """A module from a batch of inputs of this shape to this many outputs."""
@@ -49,6 +77,26 @@ class Model(Plugin):
     def apply_start_statistics(self, module: Any, means: Mapping[str, Tensor]) -> None:
         """Set the module's weights, from those sums as means over the first cohort's rows."""
         raise NotImplementedError
+
+
+@cache
+def _with_start(model: type[Model], key: str) -> Any:
+    class Started(model):  # type: ignore[valid-type, misc]
+        _start_key: ClassVar[str] = key
+
+        def needs(self) -> dict[str, str]:
+            why = f"model.{key} starts a supervised model"
+            own = (Property.LABELLED_ROWS, Property.TRAINER) if self._start_path() else ()
+            return super().needs() | dict.fromkeys(own, why)
+
+    about = "A finished run's folder, or a safetensors file, to start from."
+    field: dict[str, Any] = {key: (FilePath | None, Field(None, description=about))}
+    return create_model(model.__name__, __base__=Started, __module__=model.__module__, **field)
+
+
+def is_users(part: Plugin) -> bool:
+    """Whether a part comes from outside fedlab, so that no test of ours has tried it."""
+    return ":" in part.name or not type(part).__module__.startswith("fedlab.")
 
 
 def image_shape(shape: Sequence[int], model: str) -> tuple[int, ...]:
@@ -74,7 +122,8 @@ class Network:
             with seeded_torch(seed, "model"):
                 return model.build(schema.shape, len(schema.outputs))
 
-        self.module = build_within_limits(build)
+        self.module = made_trainable(build_within_limits(build))
+        self.caller = Caller(self.module, spreads_tuples=model.batchable)
         self.device = torch.device("cpu")
         stored = self.module.state_dict(keep_vars=True)
         self._first_name: dict[int, str] = {}
@@ -124,6 +173,32 @@ class Network:
         self.load(weights)
         return {name: tensor.clone() for name, tensor in self.module.state_dict().items()}
 
+    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+        """Make these the initial values, also of frozen tensors. One name serves tied ones."""
+        stored = self.module.state_dict(keep_vars=True)
+        given = {id(stored[name]) for name in weights if name in stored}
+        for name, tensor in stored.items():
+            if id(tensor) not in given:
+                raise ValueError(f"it lacks the model's '{name}'")
+            if name in weights and weights[name].shape != tensor.shape:
+                found, needed = tuple(weights[name].shape), tuple(tensor.shape)
+                raise ValueError(f"its '{name}' has the shape {found}, and the model's {needed}")
+        if extra := weights.keys() - stored.keys():
+            raise ValueError(f"the model has no place for its '{min(extra)}'")
+        with torch.no_grad():
+            for name, tensor in weights.items():
+                stored[name].copy_(tensor)
+        self.initial = self.read()
+
+    def serve(self, task: Task) -> None:
+        """A built-in loss on a tensor gets the logits. Any other gets all the module returns."""
+        loss = type(task).loss
+        is_built_in = loss.__module__.startswith("fedlab.")
+        self.caller.logits_only = is_built_in and loss.__annotations__.get("outputs") is Tensor
+
     def __call__(self, inputs: Any) -> Any:
-        takes_sparse = getattr(self.module, "takes_sparse", False)
-        return self.module(on_device(inputs if takes_sparse else dense(inputs), self.device))
+        return self.caller(inputs, self.device)
+
+    def under(self, weights: Mapping[str, Tensor], inputs: Any) -> Any:
+        """The outputs with these tensors in the place of the module's own."""
+        return self.caller(inputs, self.device, weights)

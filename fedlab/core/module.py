@@ -4,15 +4,18 @@ import copy
 import math
 from collections.abc import Sequence
 from inspect import Parameter
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from fedlab.base.errors import InputError
+from fedlab.data.schema import Schema
 from fedlab.plugins.signature import Wrapper
+from fedlab.plugins.user_code import place_of
 
+from .calling import made_trainable
 from .model import Model
 
 _CONVENTIONS = {
@@ -42,17 +45,40 @@ def _size_field(parameter: Parameter) -> Any:
 class AnyModule(Wrapper, Model):
     """A PyTorch module. Its settings are the arguments that build it."""
 
+    _advice: ClassVar[str] = (
+        " Give it an argument named in_features or in_channels, or a lazy first layer."
+    )
+
     def build(self, shape: Sequence[int], outputs: int) -> nn.Module:
-        seeded, module = torch.get_rng_state(), self._new(shape, outputs)
-        misfit = _misfit(module, shape, outputs)
+        """The server has no rows, so a batch of ones settles the sizes. Nodes try real ones."""
+        seeded, module = torch.get_rng_state(), made_trainable(self._new(shape, outputs))
+        misfit, built = _misfit(module, shape, outputs), torch.get_rng_state()
         if misfit and len(shape) > 1:  # images, for a module that takes vectors
             torch.set_rng_state(seeded)
-            module = self._new(shape, outputs)
-            module.register_forward_pre_hook(_flatten, prepend=True)
-            misfit = _misfit(module, shape, outputs) and misfit
-        if misfit:
-            raise InputError(f"model.name: '{self.name}' {misfit}")
+            flat = made_trainable(self._new(shape, outputs))
+            flat.register_forward_pre_hook(_flatten, prepend=True)
+            if not _misfit(flat, shape, outputs):
+                return flat
+            torch.set_rng_state(built)
+        if _is_lazy(module):
+            why = f"cannot take rows of the shape {tuple(shape)}: {misfit}"
+            raise InputError(
+                f"model.name: '{self.name}' {why if misfit else 'never calls a lazy layer'}. "
+                "Give that layer its sizes."
+            )
         return module
+
+    def _check_outputs(self, outputs: Any, targets: Tensor, schema: Schema) -> None:
+        # A loss would broadcast some wrong shapes, and silently learn nonsense.
+        needed = len(targets), len(schema.outputs)
+        axes = {"classification": 1, "multilabel": 2, "regression": 2}
+        is_by_row = axes.get(schema.task) == targets.ndim
+        if is_by_row and isinstance(outputs, Tensor) and outputs.shape != needed:
+            raise InputError(
+                f"model.name: '{self.name}' gives outputs of the shape {tuple(outputs.shape)} for "
+                f"{len(targets)} rows, but this data needs {needed}. Give it an argument named "
+                "num_classes or out_features, or subclass fedlab.core.Model for other outputs."
+            )
 
     def _new(self, shape: Sequence[int], outputs: int) -> nn.Module:
         if isinstance(self.target, nn.Module):
@@ -83,22 +109,20 @@ def _flatten(_module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
     return (inputs[0].flatten(1),)
 
 
+def _is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+
+
 def _misfit(module: nn.Module, shape: Sequence[int], outputs: int) -> str | None:
-    """A first batch gives lazy layers their sizes, and shows whether the module fits the data."""
-    is_lazy = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+    """A first batch gives lazy layers their sizes, and shows whether images need flattening."""
+    if len(shape) < 2 and not _is_lazy(module):
+        return None
     try:
         with torch.no_grad():
-            found = (module if is_lazy else copy.deepcopy(module)).eval()(torch.ones(2, *shape))
+            tried = module if _is_lazy(module) else copy.deepcopy(module)
+            found = tried.eval()(torch.ones(2, *shape))
     except Exception as error:  # the user's module may raise anything
-        return (
-            f"cannot take rows of the shape {tuple(shape)}: {error}. "
-            "Give it an argument named in_features or in_channels, or a lazy first layer."
-        )
-    # A loss would broadcast some wrong shapes, and silently learn nonsense.
+        return f"{error}{place_of(error)}"
     if isinstance(found, Tensor) and found.shape != (2, outputs):
-        return (
-            f"gives outputs of the shape {tuple(found.shape)} for 2 rows, but this data needs "
-            f"{(2, outputs)}. Give it an argument named num_classes or out_features, "
-            "or subclass fedlab.core.Model for outputs of your own."
-        )
+        return f"its outputs have the shape {tuple(found.shape)}"
     return None

@@ -14,6 +14,7 @@ from fedlab.base.errors import InputError
 
 from . import registry
 from .settings import PluginName, Settings
+from .user_code import place_of
 
 _SCALARS = (bool, int, float, str)
 _CONTAINERS = (list, tuple, dict, Sequence, Mapping)
@@ -75,7 +76,7 @@ class Wrapper(Settings):
         except Exception as error:  # the user's code may raise anything
             raise InputError(
                 f"{key}: cannot build {type(self).__name__} from these settings: "
-                f"{type(error).__name__}: {error}"
+                f"{type(error).__name__}: {error}{place_of(error)}"
             ) from error
 
 

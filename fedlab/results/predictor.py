@@ -35,6 +35,7 @@ class Trained(TrainedModel):
             raise InputError(f"{run.path} holds a {experiment.workload} run, not a model.{hint}")
         super().__init__(run, experiment)
         self.experiment, self.task = experiment, experiment.task_for(self.schema)
+        self.network.serve(self.task)
 
     @torch.no_grad()
     def outputs(self, inputs: Any, client: int | None = None, rows: Tensor | None = None) -> Tensor:

@@ -218,6 +218,7 @@ def _checked_metric(experiment: SupervisedExperiment, metric: str | None) -> str
     pool, task = data.test(testers[:1]), experiment.task_for(schema)
     rows = pool.rows.take(torch.from_numpy(pool.row_numbers()[:2]))
     network = Network(experiment.model, schema, experiment.strategy, experiment.seed)
+    network.serve(task)
     with torch.no_grad():
         network.module.eval()
         outputs = network(rows.inputs)

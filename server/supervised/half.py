@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from fedlab.core import (
@@ -15,20 +14,16 @@ from fedlab.core import (
     InputError,
     Metrics,
     Reply,
-    Rows,
     RunError,
     SupervisedExperiment,
     Tensors,
     Tree,
     generator,
     review_learning,
-    seeded_torch,
-    suggest,
     write_plots,
 )
 from fedlab.core.scoring import CLIENTS_FILE, EarlyStopping, Scores
 from fedlab.core.train import PLATEAU
-from fedlab.data.sensitive import groups_of
 from fedlab.protocol.run_folder import write_atomically
 from fedlab.workloads.supervised.scorer import Scorer
 
@@ -60,13 +55,21 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
         self._scorer = Scorer(self._task, experiment.metrics, self.schema)
         self._pool_always = self._pool_validation = experiment.evaluation.pooled == "always"
         self._withheld, self._scored_rows = False, 0.0
-        if stopping := experiment.early_stopping:
-            self._pool_validation |= self._check(stopping)
+        self.network.serve(self._task)
+        if experiment.early_stopping:
+            if not self._validators:
+                raise InputError(
+                    "early_stopping needs validation rows. Add data.validation_fraction=0.1."
+                )
+            self._pool_validation |= not (
+                experiment.model.batchable or experiment.evaluation.function
+            )
             # A longer run would not validate this round.
             self.last_round_is_partial = experiment.rounds % experiment.evaluate_every > 0
 
     def round(self, state: Tree, federation: Federation) -> tuple[Tree, Metrics]:
-        if federation.round == 1 and self.experiment.model.starts_from_data:
+        model = self.experiment.model
+        if federation.round == 1 and model.starts_from_data and not model._start_path():
             state = state | {"model": self._started_from_data(state, federation)}
         state, reply = self.train(state, federation, "train")
         metrics = self.round_metrics(state, reply)
@@ -74,8 +77,7 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
         stopping = experiment.early_stopping
         due = round % experiment.evaluate_every == 0 or (stopping and round == experiment.rounds)
         if self._validators and due:
-            call = self._scoring_split("validation", state, self._pool_validation)
-            scores = self.scores(federation.call(call))
+            scores = self._validate(state, federation)
             if stopping and experiment.evaluation.function and scores:
                 _require_watched(stopping, scores)
             if stopping:
@@ -191,31 +193,15 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
             for client, update in federation.call(call).each.items()
         ]
 
-    def _check(self, stopping: EarlyStopping) -> bool:
-        """Refuse what cannot work, and say whether the watched metric needs statistics."""
-        if not self._validators:
-            raise InputError(
-                "early_stopping needs validation rows. Add data.validation_fraction=0.1."
-            )
-        if self.experiment.evaluation.function:
-            return False
-        schema, task = self.schema, self._task
-        one_class = schema.task == "classification"
-        targets = torch.zeros(2).long() if one_class else torch.zeros(2, len(schema.outputs))
-        try:
-            with torch.no_grad(), seeded_torch(self.experiment.seed, "trial"):
-                outputs = self.network.module.eval()(inputs := torch.zeros(2, *schema.shape))
-                means = ["loss", *task.metrics(outputs, targets)]
-                groups = torch.ones(2, len(groups_of(schema.sensitive)))
-                tables = self._scorer.statistics(outputs, Rows(inputs, targets, sensitive=groups))
-                pooled = list(self._scorer.numbers(tables))
-        except Exception:  # the nodes make the same trial, and explain what does not fit
-            return True
-        if (name := stopping.watched.removeprefix("validation_")) not in means + pooled:
-            raise InputError(
-                f"early_stopping.metric: this task has no '{name}'. {suggest(name, means + pooled)}"
-            )
-        return name in pooled
+    def _validate(self, state: Tree, federation: Federation) -> Metrics:
+        """The first scores show whether the watched metric needs pooled statistics."""
+        call = self._scoring_split("validation", state, self._pool_validation)
+        scores, stopping = self.scores(federation.call(call)), self.experiment.early_stopping
+        may_pool = not (self._pool_validation or self.experiment.evaluation.function)
+        if stopping and scores and stopping.watched not in scores and may_pool:
+            self._pool_validation = True
+            return self._validate(state, federation)
+        return scores
 
 
 def _row_means(cohort: list[int], payload: Tree, federation: Federation) -> Tensors:

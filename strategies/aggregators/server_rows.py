@@ -91,4 +91,4 @@ def parameters_of(weights: Mapping[str, Tensor], scene: Scene) -> Tensors:
 def outputs_of(weights: Mapping[str, Tensor], inputs: Tensor, scene: Scene) -> Tensor:
     """Of the model with these weights, without dropout and with fixed statistics."""
     scene.network.module.eval()
-    return torch.func.functional_call(scene.network.module, dict(weights), (inputs,))
+    return scene.network.under(weights, inputs)

@@ -250,7 +250,7 @@ def test_an_instance_starts_from_its_weights_and_is_left_alone():
         ({"name": Net, "widths": ["wide"]}, "model.widths should be a valid integer"),
         ({"name": Net, "widths": [-1]}, "cannot build Net"),
         ({"name": nn.Linear(7, 3)}, r"cannot take rows of the shape \(6,\)"),
-        ({"name": nn.Linear(6, 10)}, r"this data needs \(2, 3\)"),
+        ({"name": nn.Linear(6, 10)}, r"this data needs \(4, 3\)"),
         ({"name": "torch.nn:Conv2d"}, "model.out_channels is missing"),
         ({"name": lambda: 3}, "not a torch.nn.Module"),
     ],
