@@ -99,6 +99,7 @@ def test_from_your_own_code(reader):
     reader.follow("docs/own-code.md")
     assert fedlab.load("runs/loop").metrics["test_accuracy"] > 0.85
     assert fedlab.load("runs/line").state_dict()["0"].tolist() == pytest.approx([1, 2, 3], abs=1e-3)
+    assert fedlab.load("runs/masks").metrics["test_foreground_dice"] > 0.9
 
 
 def test_the_tutorial(reader, short):

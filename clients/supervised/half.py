@@ -31,6 +31,7 @@ from ..training.evaluation import Evaluator, Scored
 from ..training.half import LearningClients
 from ..training.learner import Learner, LocalData
 from ..training.trial import real_trials
+from .embeddings import embeds
 from .row_sums import added, penalty_sums, per_row
 from .stopping import require_metric
 
@@ -44,7 +45,8 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         self, experiment: SupervisedExperiment, node: Node, data: ClientData | None = None
     ) -> None:
         super().__init__(experiment, node)
-        self._data = data or experiment.data.open(experiment.clients, experiment.seed, node)
+        source = experiment.data._for_model(partial(embeds, experiment))
+        self._data = data or source.open(experiment.clients, experiment.seed, node)
         self._test_rows, self._own_scoring = self._data.test, experiment.evaluation.own_scoring()
 
     def describe(self, shard: range) -> Tree:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedlab.core import Penalty, Pool, Rows, Tensors
 from fedlab.core.model import Network
 
-from ..training.scoring import BLOCK_ROWS
+from ..training.scoring import blocks
 
 
 def penalty_sums(
@@ -26,8 +26,8 @@ def per_row(sums: Tensors, pool: Pool) -> Tensors:
 
 @torch.no_grad()
 def added(rows: Rows, pool: Pool, sums: Callable[[Rows], Mapping[str, Tensor]]) -> Tensors:
-    total = Tensors()
-    for block in torch.from_numpy(pool.row_numbers()).split(BLOCK_ROWS):
-        found = Tensors(sums(rows.take(block))).to("cpu")
+    total, numbers = Tensors(), torch.from_numpy(pool.row_numbers())
+    for block in blocks(pool):
+        found = Tensors(sums(rows.take(numbers[block]))).to("cpu")
         total = total + found if total else found
     return total

@@ -75,6 +75,8 @@ def choose_trainer(
         )
     if not (experiment.model.batchable and trial) or experiment.train.trainer == "plain":
         return PlainTrainer(experiment, network, task)
+    if trial.rows.collated:
+        return PlainTrainer(experiment, network, task)
     gradients = stacked_gradients(network, task)
     obstacle = _known_obstacle(experiment, network.module, penalized)
     if not obstacle and trial.rows.collated:
@@ -117,6 +119,8 @@ def _vmaps(
         how = "a row's output depends on the other rows of its batch"
         mixing = Traits("model", rules_out={Property.ROW_GRADIENTS: how})
         check_compatible([*experiment.part_traits(), mixing])
+    if trial.rows.collated:  # a user's collate may mix rows, so each is read alone
+        return False
     if experiment.train.trainer == "plain" or _needs_cudnn(experiment, network.module):
         return False
     return is_factored(network.module, task) or not stacking_obstacle(

@@ -75,7 +75,12 @@ class Evaluator:
         scores, tables = Scores[Tensor](), Groups()
         for prefix, weights in self._models(request, clients[0]).items():
             network.load(weights)
-            asked = self.score, self.statistics, self.skip_nan
+            asked = (
+                self.score,
+                self.statistics,
+                self.skip_nan,
+                self.learner.experiment.train.batch_size,
+            )
             if self.function:
                 own = self._own_sums(self.function, request, clients[0], pool)
             else:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from fedlab.core import InputError, Metrics, Pool, Rows, dense
-from fedlab.data.rows import on_device
+from fedlab.core import InputError, Metrics, Pool, Rows
+from fedlab.data.rows import map_parts
 
 
 class ClientRows(Dataset):
@@ -21,13 +21,17 @@ class ClientRows(Dataset):
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def __getitem__(self, index: int) -> tuple[Any, Tensor]:
+    def __getitem__(self, index: int) -> Any:
         row = self._rows.take(self._numbers[index, None])
-        return dense(row.inputs)[0], row.targets[0]
+        return map_parts(row.for_loop(torch.device("cpu")), _only_row)
+
+
+def _only_row(part: Any) -> Any:
+    return map_parts(part, _only_row) if isinstance(part, Mapping | tuple) else part[0]
 
 
 class Loader(DataLoader):
-    """Yields (inputs, targets) on the device. `batches(n)` has the rows of the n-th pass."""
+    """Yields batches on the device. `batches(n)` has the rows of the n-th pass."""
 
     def __init__(
         self,
@@ -44,9 +48,9 @@ class Loader(DataLoader):
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[tuple[Any, Tensor]]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         for batch in self._batches(next(self._passes)):
-            yield on_device(dense(batch.inputs), self._device), batch.targets
+            yield batch.for_loop(self._device)
 
 
 def returned_metrics(name: str, value: Any, split: str) -> Metrics:

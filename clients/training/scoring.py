@@ -1,24 +1,41 @@
 """Sums over the rows of several clients, for the network as it stands."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.core import Pool, Rows, Tensors
+from fedlab.core import Examples, Pool, Rows, Tensors
 from fedlab.core.model import Network
 from fedlab.core.scoring import Scores
 
 from .device import on_host
 
 BLOCK_ROWS = 1024
+_BLOCK_VALUES = 1 << 22
 
 RowScores = Callable[[Any, Rows, np.ndarray], Mapping[str, Tensor]]
 """From outputs, their rows and each row's client, to metrics with one value per row."""
 
 Statistics = Callable[[Any, Rows], Mapping[str, Tensor]]
+
+
+def blocks(pool: Pool, batch_size: int = 32) -> Iterator[slice]:
+    """The runs of `pool.row_numbers()` that go through the model together."""
+    inputs, sizes = pool.rows.inputs, pool.sizes.tolist()
+    if pool.rows.collated:
+        step = batch_size or BLOCK_ROWS
+    else:
+        shape = inputs.shape[1:] if isinstance(inputs, Tensor) else ()
+        values = math.prod(inputs.shape if isinstance(inputs, Examples) else shape)
+        step, sizes = min(BLOCK_ROWS, max(1, _BLOCK_VALUES // max(values, 1))), [sum(sizes)]
+    end = 0
+    for size in sizes:
+        first, end = end, end + size
+        yield from (slice(start, min(start + step, end)) for start in range(first, end, step))
 
 
 @torch.no_grad()
@@ -29,6 +46,7 @@ def row_sums(
     score: RowScores,
     statistics: Statistics | None = None,
     skip_nan: bool = False,
+    batch_size: int = 32,
 ) -> tuple[Scores[Tensor], Tensors]:
     """Each client's sums of the scores, and the statistics of all their rows together."""
     network.module.eval()
@@ -40,9 +58,9 @@ def row_sums(
         by_client = np.bincount(place, values.double().cpu().numpy(), len(clients))
         sums[name] = sums.get(name, 0) + torch.from_numpy(by_client)
 
-    for start in range(0, len(numbers), BLOCK_ROWS):
-        rows = pool.rows.on(network.device).take(numbers[start : start + BLOCK_ROWS])
-        place, outputs = places[start : start + BLOCK_ROWS], network(rows.inputs)
+    for block in blocks(pool, batch_size):
+        rows = pool.rows.on(network.device).take(numbers[block])
+        place, outputs = places[block], network(rows.inputs)
         for name, values in score(outputs, rows, np.array(clients)[place]).items():
             add(found.sums, name, place, values.nan_to_num() if skip_nan else values)
             if skip_nan:
@@ -51,7 +69,7 @@ def row_sums(
             moved = on_host(outputs)
             if moved is not outputs:  # outputs that cannot move keep their rows beside them
                 rows = rows.on(torch.device("cpu"))
-            block = Tensors(statistics(moved, rows)).to("cpu")
-            block = block.map(lambda t: t.double() if t.is_floating_point() else t.long())
-            tables = tables + block if tables else block
+            own = Tensors(statistics(moved, rows)).to("cpu")
+            own = own.map(lambda t: t.double() if t.is_floating_point() else t.long())
+            tables = tables + own if tables else own
     return found, tables

@@ -68,9 +68,11 @@ def real_trials(data: ClientData, population: int, node: Node) -> Iterator[Trial
 
 
 def _with_rows(data: ClientData, clients: range) -> Iterator[int]:
-    for start in range(0, len(clients), _SEARCHED_AT_ONCE):
-        some = np.array(clients[start : start + _SEARCHED_AT_ONCE])
+    start = 0
+    while start < len(clients):  # few at first, since lazy data is read to tell its size
+        some = np.array(clients[start : start + min(start + 1, _SEARCHED_AT_ONCE)])
         yield from some[data.sizes(some) > 0].tolist()
+        start += len(some)
 
 
 def stand_in(schema: Schema, seed: int) -> Trial:

@@ -10,6 +10,7 @@ from fedlab.base.codec import Tree
 from fedlab.base.errors import InputError
 
 from .encoding import blocks, width
+from .item_census import agree_on_items
 from .labels import label_matrix, task_of
 from .names import in_order, is_affirmative, is_negative
 from .schema import Schema
@@ -130,6 +131,8 @@ def _mean_and_scale(parts: Sequence[np.ndarray]) -> tuple[list[float], list[floa
 def agree_on_schema(censuses: list[Tree]) -> Schema:
     """A census is one from `take_census`, or {"schema": ...} for data that comes encoded."""
     first = censuses[0]
+    if "items" in first:
+        return agree_on_items([census["items"] for census in censuses])
     if "schema" in first:
         for node, census in enumerate(censuses):
             if census != first:

@@ -9,6 +9,9 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+IGNORED = -100
+"""The target of a token or pixel that does not count, as in PyTorch's losses."""
+
 
 @dataclass
 class Rows:
@@ -49,6 +52,11 @@ class Rows:
         if self.augment is not None:
             batch.inputs = self.augment(batch.inputs, streams())
         return batch
+
+    def for_loop(self, device: torch.device) -> Any:
+        """This batch as a user's own loop gets it."""
+        inputs = on_device(dense(self.inputs), device)
+        return self.form(inputs, self.targets) if self.form else (inputs, self.targets)
 
     def on(self, device: torch.device) -> "Rows":
         """These rows on a device. They are copied there once."""

@@ -2,8 +2,8 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -65,7 +65,11 @@ class DataSource(Plugin):
     """Where the rows come from. Only nodes open it; the server needs no copy."""
 
     kind: ClassVar[str] = "data"
-    implied_by: ClassVar[dict[str, str]] = {"path": "file", "dataset": "torch"}
+    implied_by: ClassVar[dict[str, str]] = {
+        "path": "file",
+        "dataset": "torch",
+        "clients": "by-client",
+    }
 
     name: str = "digits"
 
@@ -76,7 +80,11 @@ class DataSource(Plugin):
         """How many clients the data has of itself, if it has any and is at hand."""
         return None
 
-    # No setting can start with an underscore, so none of a subclass hides these two hooks.
+    # No setting can start with an underscore, so none of a subclass hides these hooks.
+
+    def _for_model(self, embeds: Callable[[tuple[int, ...]], bool]) -> Self:
+        """`embeds` tells whether the run's model, built for inputs of a shape, looks up tokens."""
+        return self
 
     def _reader_settings(self) -> dict[str, Any]:
         """The settings of `file` with which new rows are read for a trained model."""

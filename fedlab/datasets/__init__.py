@@ -6,6 +6,7 @@ NAMES = {
         "synthetic": ".synthetic:Synthetic",
         "mapped": ".mapped:Mapped",
         "torch": ".foreign:TorchDataset",
+        "by-client": ".by_client:ByClient",
         "flower": ".foreign:FlowerDataset",
         "bibtex": ".named:Bibtex",
         "delicious": ".named:Delicious",

@@ -1,32 +1,41 @@
 """Data sets of other libraries: a PyTorch `Dataset`, and Flower Datasets."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field
-from torch import Tensor
-from torch.utils.data import IterableDataset
+from pydantic import Field, PrivateAttr
 
+from fedlab.base.randomness import seeded_globals
 from fedlab.core import (
     Column,
     FilePath,
     InputError,
     Node,
+    Partitioner,
     PluginName,
     Table,
     TableSource,
-    seeded_torch,
 )
-from fedlab.data.readers.arrays import array_table
+from fedlab.data.source import ClientData
 from fedlab.data.table import require_room
 from fedlab.plugins import registry
 
+from .item_reader import ItemReader, ItemSettings, TaskName
+from .item_survey import Items, dealt, split, survey
+from .item_table import ItemTable, ItemTableData, NoTable, read_table
+from .items import reading
+from .lazy import LazyData, site_client
 
-class TorchDataset(TableSource):
-    """A PyTorch `Dataset` of (input, label) pairs. It is read into memory once."""
+_FOR_TABLES = ("crop", "flip", "group_column", "date_column", "sensitive", "sensitive_amounts")
+
+
+class TorchDataset(ItemSettings, TableSource):
+    """A PyTorch `Dataset` of (input, label) pairs or of dicts, in memory or read lazily."""
 
     guesses_classes = True
 
@@ -38,58 +47,90 @@ class TorchDataset(TableSource):
     """A path, given to the class or function as its first argument. A real site gives its own."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Its keyword arguments."""
+    lazy: bool = False
+    """Read items anew for each batch and as they are, and not once into a table that is scaled."""
+    task: TaskName | None = None  # type: ignore[assignment]
+    """What the labels are. By default it follows from their shape and values."""
+
+    _embeds: Callable[[tuple[int, ...]], bool] | None = PrivateAttr(None)
+    _tables: tuple[Table, Table | None] | None = PrivateAttr(None)
 
     def at_site(self, path: str) -> "TorchDataset":
         return self.model_copy(update={"root": path, "test_dataset": None})
 
-    def tables(self, node: Node) -> tuple[Table, Table | None]:
-        return self._read(self.dataset), self._read(
-            self.test_dataset
-        ) if self.test_dataset else None
+    def open(self, clients: Partitioner, seed: int, node: Node | None = None) -> ClientData:
+        node = node or Node({}, simulated=True)
+        at_site = not node.simulated and "data" in node.config
+        own = self.at_site(str(node.config["data"])) if at_site else self.model_copy()
+        if self.lazy or self.collate or self.task in ("segmentation", "tagging"):
+            return own._open_lazily(clients, seed, node, at_site)
+        try:
+            own._tables = train, _ = own._read_both(node)
+            tokens = self._has_tokens(train)
+            if tokens and train.has_tags and not self.task:
+                raise NoTable("it has a label for each token")
+        except NoTable as reason:
+            node.note(f"Reading {_title(self.dataset)} lazily, without scaling: {reason.why}.")
+            return own._open_lazily(clients, seed, node, at_site)
+        data = TableSource.open(own, clients, seed, node)
+        parts = {part.name: getattr(data, part.name) for part in fields(data)}  # type: ignore[arg-type]
+        return ItemTableData(**parts, tokens=tokens, form=train.form)
 
-    def _read(self, name: str) -> Table:
-        found, source = registry.find("data", name), f"the data set '{name.rpartition(':')[2]}'"
+    def tables(self, node: Node) -> tuple[Table, Table | None]:
+        return self._tables or self._read_both(node)
+
+    def _for_model(self, embeds: Callable[[tuple[int, ...]], bool]) -> Self:
+        source = self.model_copy()
+        source._embeds = embeds
+        return source
+
+    def _has_tokens(self, table: ItemTable) -> bool:
+        kind = np.asarray(table.arrays).dtype.kind
+        if self.tokens and kind not in "iu":
+            raise InputError(f"data.tokens: the inputs of {table.source} are no integers.")
+        if self.tokens is not None:
+            return self.tokens
+        may_be = kind in "iu" and len(table.input_shape) < 3
+        return bool(may_be and self._embeds and self._embeds(table.input_shape))
+
+    def _read_both(self, node: Node) -> tuple[ItemTable, ItemTable | None]:
+        def read(name: str) -> ItemTable:
+            with self._opened(name) as dataset:
+                return read_table(dataset, self, _title(name), node)
+
+        return read(self.dataset), read(self.test_dataset) if self.test_dataset else None
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Any]:
+        found, source = registry.find("data", name), _title(name)
         if not callable(found) and (self.root or self.options):
             raise InputError(f"{source} takes no path or options. Name its class, or a function.")
-        try:
-            with seeded_torch(0, "dataset"):  # every node must draw the same rows
-                root = [self.root] if self.root else []
-                made = found(*root, **self.options) if callable(found) else found
-                inputs, labels = _pairs(made, source)
-        except InputError:
-            raise
-        except Exception as error:  # the user's code may raise anything
-            raise InputError(f"cannot read {source}: {type(error).__name__}: {error}") from error
-        table = array_table(inputs, labels, source)
-        if labels.dtype.kind in "bui" and len(table.labels) == 1:
-            table.task = "classification"  # PyTorch's own convention
-        return table
+        with reading(source), seeded_globals(0, "dataset"):  # every node must draw the same rows
+            root = [self.root] if self.root else []
+            yield found(*root, **self.options) if callable(found) else found
+
+    def _open_lazily(self, clients: Partitioner, seed: int, node: Node, at_site: bool) -> LazyData:
+        for key in _FOR_TABLES:
+            if getattr(self, key):
+                raise InputError(f"data.{key} needs a table, but this data set is read lazily.")
+        if clients._client_column():
+            raise InputError("clients.column needs a table. Give each its own, by data.clients.")
+        reader, surveys, datasets = ItemReader(self, seed), list[Items](), {}
+        for name in filter(None, (self.dataset, self.test_dataset)):
+            with self._opened(name) as dataset:
+                datasets[len(surveys)] = dataset
+            surveys.append(survey(dataset, reader, _title(name), len(surveys)))
+        for found in surveys:
+            for text in found.notes:
+                node.note(text)
+        client = site_client(clients, node) if at_site else None
+        parts = split(surveys, self, seed, *([] if client is None else [client]))
+        holdings = {client: parts}.__getitem__ if at_site else dealt(parts, clients, seed)
+        return LazyData(reader, datasets.__getitem__, holdings, node)
 
 
-def _pairs(dataset: Any, source: str) -> tuple[np.ndarray, np.ndarray]:
-    streamed = isinstance(dataset, IterableDataset)
-    items: Iterable[Any] = dataset if streamed else (dataset[i] for i in range(len(dataset)))
-    inputs, labels = list[np.ndarray](), list[np.ndarray]()
-    for item in items:
-        pair = list(item.values()) if isinstance(item, Mapping) else item
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise InputError(f"each item of {source} must be a pair (input, label).")
-        inputs.append(_array(pair[0]))
-        labels.append(_array(pair[1]))
-        if (inputs[-1].shape, labels[-1].shape) != (inputs[0].shape, labels[0].shape):
-            raise InputError(f"item {len(inputs) - 1} of {source} has another shape than item 0.")
-        require_room((len(inputs if streamed else dataset), *inputs[0].shape), source)
-    if not inputs:
-        raise InputError(f"{source} has no rows.")
-    return np.stack(inputs), np.stack(labels)
-
-
-def _array(value: Any) -> np.ndarray:
-    if hasattr(value, "getbands"):
-        from fedlab.data.readers.images import shape_of, to_array
-
-        return to_array(value, shape_of(value))
-    return np.array(value.detach().cpu().numpy() if isinstance(value, Tensor) else value)
+def _title(name: str) -> str:
+    return f"the data set '{name.rpartition(':')[2]}'"
 
 
 class FlowerDataset(TableSource):

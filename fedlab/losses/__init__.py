@@ -6,6 +6,8 @@ NAMES = {
         "multilabel": "fedlab.core:Multilabel",
         "regression": "fedlab.core:Regression",
         "text": ".next_character:NextCharacter",
+        "segmentation": ".positions:Segmentation",
+        "tagging": ".positions:Tagging",
         "glvq": ".glvq:GLVQ",
     },
     "penalty": {

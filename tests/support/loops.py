@@ -60,3 +60,8 @@ def unlucky(model, loader, client, optimizer):
     if client == 1:
         raise KeyError("weight")
     one_pass(model, loader, optimizer)
+
+
+def load(client):
+    x = torch.randn(30 + 10 * client, 4)
+    return torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())

@@ -15,12 +15,16 @@ TARGETS = {
     "multilabel": lambda: torch.rand(ROWS, OUTPUTS).round(),
     "regression": lambda: torch.randn(ROWS, OUTPUTS),
     "text": lambda: torch.randint(OUTPUTS, (ROWS, 4)),
+    "tagging": lambda: torch.randint(OUTPUTS, (ROWS, 4)).where(torch.rand(ROWS, 4) < 0.7, -100),
+    "segmentation": lambda: torch.randint(OUTPUTS, (ROWS, 4, 5)),
 }
 EXAMPLES = {
     "multilabel": "multilabel",
     "regression": "regression",
     "incline": "regression",
     "text": "text",
+    "tagging": "tagging",
+    "segmentation": "segmentation",
     "next-byte": "text",
     "protein-distillation": contracts.PROTEINS,
     "video": contracts.VIDEOS,
@@ -35,7 +39,9 @@ def case(name):
         return from_experiment(example(kind)[0])
     with seeded_torch(0, "rows"):
         targets = TARGETS[kind]()
-        outputs = torch.randn(*(targets.shape if kind == "text" else [ROWS]), OUTPUTS)
+        by_position = kind in ("text", "tagging", "segmentation")
+        outputs = torch.randn(*(targets.shape if by_position else [ROWS]), OUTPUTS)
+        outputs = outputs.movedim(-1, 1) if kind == "segmentation" else outputs
     task = find("task", name)(name=name) if isinstance(name, str) else name()
     try:
         task = task.fitted(Schema(kind, [*"abc"], (2,)))
