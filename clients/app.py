@@ -43,7 +43,8 @@ class Hosts:
             experiment = validate(json.loads(run["config"]))
             tune_process(experiment.threads)
             store = self._store or DiskStore(Path(run["folder"]))
-            self._current = key, Host(experiment, Node(context.node_config, simulated=True), store)
+            node = Node(context.node_config, simulated=True, resumes_release_1="release" in run)
+            self._current = key, Host(experiment, node, store)
         return nullcontext(self._current[1])
 
 

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from fedlab.base.terminal import printable as printable
 from fedlab.base.terminal import say as say
 from fedlab.plugins.compatibility import Property
+from fedlab.protocol.overview import Overview
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.protocol.updates import Metrics
 from fedlab.protocol.workload import Experiment
@@ -50,6 +51,9 @@ class Lines(Observer):
         self.say(f"Run folder: {folder}")
         if round:
             self.say(f"Resuming after round {round} of {rounds}.")
+
+    def on_data(self, overview: Overview) -> None:
+        self.say("\n".join(overview.lines()))
 
     def on_round(self, line: Metrics) -> None:
         self._latest |= line

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from flwr.app import Context, RecordDict
 
 from fedlab.base.errors import InputError
+from fedlab.base.process import tuned_process
 from fedlab.clients.app import engine_app
 from fedlab.clients.store import BufferedStore, DiskStore
 from fedlab.plugins import registry
-from fedlab.progress import progress
+from fedlab.progress import Lines, progress
 from fedlab.protocol.config import Override, Source, label_of, load_experiment
 from fedlab.protocol.engine import Engine, Nodes
 from fedlab.protocol.origin import resumed_experiment, stored_origin
@@ -22,6 +25,7 @@ from fedlab.report.trackers import Callback, TensorBoard
 from fedlab.results.loading import Results, load
 from fedlab.server.app import server_app
 from fedlab.server.job import Job, Observer
+from fedlab.server.loop import Loop
 
 MAX_WORKERS = 4096
 
@@ -67,6 +71,18 @@ def resume(
         check_engine(engine or "local", workers)
         _simulate(job, engine or "local", workers, quiet, callback)
     return load(job.folder.path)
+
+
+def inspect(experiment: Source, *overrides: Override) -> None:
+    """Set a run up, print what it takes the data to be, and stop."""
+    settings = load_experiment(experiment, overrides)
+    with (
+        TemporaryDirectory() as scratch,  # for the nodes' store
+        closing(DiskStore(Path(scratch))) as store,
+        registry.find("engine", "local")(Nodes(settings, None, store, engine_app)) as grid,
+        tuned_process(settings.threads),
+    ):
+        Loop(Job(settings, RunFolder(scratch), observers=[Lines()]), grid, run_id=0).show_data()
 
 
 @contextmanager

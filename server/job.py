@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedlab.core import Experiment, Metrics
+from fedlab.core import Experiment, Metrics, Overview
 from fedlab.protocol.checkpoint import Origin
 from fedlab.protocol.run_folder import RunFolder
 
@@ -15,6 +15,9 @@ class Observer:
 
     def on_start(self, experiment: Experiment, folder: Path, round: int, rounds: int) -> None:
         """Set-up is over, and `round` of `rounds` are already done. 0 rounds means unknown."""
+
+    def on_data(self, overview: Overview) -> None:
+        """Before round 1: what the data was taken to be."""
 
     def on_round(self, line: Metrics) -> None:
         """A line of metrics.jsonl is complete."""

@@ -3,7 +3,7 @@
 import threading
 import time
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from flwr.serverapp import Grid
 
@@ -19,7 +19,7 @@ from .federation import RoundFederation
 from .interrupts import deferred_interrupt
 from .job import Job
 from .nodes import NodeNetwork
-from .restore import restore
+from .restore import restore, started_by_release_1
 from .sites import SiteNetwork
 
 MAX_NOTES = 1000
@@ -40,9 +40,13 @@ class Loop:
             where, how = ("a simulation", "") if job.sites else ("on real machines", " deploy")
             raise InputError(f"this run was {where}. Continue it with `fedlab{how} resume`.")
         self._nodes = (SiteNetwork if job.sites else NodeNetwork)(job, grid, run_id, self._note)
+        if by_release_1 := job.resuming and started_by_release_1(job.folder):
+            self._nodes.resume_release_1()
         agreed = self._half.agree(self._nodes.describe())
         simulated = self._nodes.simulated
         origin = origin_of(job.experiment, job.folder, simulated)
+        if by_release_1:
+            origin["release"] = 1
         if job.origin:
             check_data(job.origin, origin, job.experiment, self._note)
         self._referee = job.experiment.open_referee() if simulated else Referee(job.experiment)
@@ -60,6 +64,14 @@ class Loop:
         self._rounds = self._half.total_rounds()
         if self._rounds < self._now.round:
             raise InputError(f"the run has already done {self._now.round} rounds. Ask for more.")
+        self._overview = self._half.overview()
+
+    def show_data(self) -> None:
+        if not self._now.round:
+            for observer in self._job.observers:
+                observer.on_data(self._overview)
+        for text in self._overview.warnings:
+            self._note(text)
 
     def run(self) -> None:
         write_atomically(self._folder.config, to_toml(self._experiment).encode())
@@ -69,6 +81,7 @@ class Loop:
         self._summarize("interrupted")  # what stands if the process is killed
         for observer in self._job.observers:
             observer.on_start(self._experiment, self._folder.path, self._now.round, self._rounds)
+        self.show_data()
         self._clock_zero = time.perf_counter() - self._now.rounds_s
         status, reason = "interrupted", None
         try:
@@ -199,6 +212,7 @@ class Loop:
                 "timing": {"setup_s": self._setup_s, "rounds_s": now.rounds_s},
                 "engine": self._job.engine,
                 "workers": self._nodes.count,
+                "data": asdict(replace(self._overview, warnings=[])),
                 "notes": list(self._notes),
             }
         )

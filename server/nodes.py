@@ -57,6 +57,10 @@ class NodeNetwork:
     def name_of(self, client: int) -> str:
         return str(client)
 
+    def resume_release_1(self) -> None:
+        """Before `describe`: have the nodes read and deal their rows as that release did."""
+        self._run["release"] = 1
+
     def describe(self) -> list[Tree]:
         """Find every node, and return what those that host clients say of them."""
         found: dict[int, Tree] = {}

@@ -48,6 +48,12 @@ def restore(
     return None
 
 
+def started_by_release_1(folder: RunFolder) -> bool:
+    whole = (found for _, found in checkpoint.load_all(folder.checkpoints) if found is not None)
+    found = next(whole, None)
+    return found is not None and (found.origin is None or found.origin.get("release") == 1)
+
+
 def _alike(stored: Tree, fresh: Tree) -> bool:
     """Equal, but for the rounding that another worker count brings to pooled statistics."""
     old, new = list(leaves(stored)), list(leaves(fresh))

@@ -83,7 +83,9 @@ class Site:
                 experiment = confined_experiment(json.loads(run["config"]), folder)
                 check_privacy_limit(experiment, config)
                 tune_process(experiment.threads)
-                node = Node(config, simulated=False, folder=folder)
+                node = Node(
+                    config, simulated=False, folder=folder, resumes_release_1="release" in run
+                )
                 self._current = key, SiteHost(experiment, node, DiskStore(folder))
             host = self._current[1]
             assert isinstance(host.store, DiskStore)

@@ -54,6 +54,8 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         sizes = data.sizes(np.arange(shard.start, shard.stop, shard.step))
         found = self._description(data.census(shard), sizes, sizes, data.testers(shard))
         found["central_test"] = data.central_test
+        if self.node.simulated:
+            found["row_counts"] = data.row_counts(shard)
         return found | {"validators": self._scorers(data.validators(shard))}
 
     def prepare(self, agreed: Tree) -> None:

@@ -25,6 +25,7 @@ from fedlab.core import (
     Metrics,
     Model,
     Node,
+    Overview,
     Partitioner,
     Reply,
     RunError,
@@ -36,6 +37,7 @@ from fedlab.core import (
     agree_on_schema,
     choose_device,
     default_table,
+    overview_of,
     seeded_torch,
     step,
 )
@@ -47,7 +49,8 @@ from .output import write_images
 
 class Server(ServerHalf["Condensation"]):
     def agree(self, descriptions: list[Tree]) -> Tree:
-        schema = agree_on_schema([node["census"] for node in descriptions])
+        self._censuses = [node["census"] for node in descriptions]
+        schema = agree_on_schema(self._censuses)
         if schema.task != "classification" or len(schema.shape) != 3:
             raise InputError(
                 "condensation needs images with one class each. For pixel columns set data.shape."
@@ -58,6 +61,9 @@ class Server(ServerHalf["Condensation"]):
     def prepare(self, agreed: Tree) -> None:
         self._schema, self._testers = Schema.from_tree(agreed["schema"]), agreed["testers"]
         self._device = self.experiment.torch_device(required=False)
+
+    def overview(self) -> Overview:
+        return overview_of(self._censuses, self.experiment.population)
 
     def start(self) -> Tree:
         return {"networks": []}

@@ -21,6 +21,7 @@ from fedlab.core import (
     Line,
     Metrics,
     Node,
+    Overview,
     Partitioner,
     Plot,
     RunError,
@@ -33,6 +34,7 @@ from fedlab.core import (
     default_table,
     generator,
     natural_clients,
+    overview_of,
     step,
     write_plots,
 )
@@ -92,7 +94,7 @@ class Clients(ClientHalf["PrincipalComponents"]):
 
 class Server(ServerHalf["PrincipalComponents"]):
     def agree(self, descriptions: list[Tree]) -> Tree:
-        schema = agree_on_schema(descriptions)
+        self._censuses, schema = descriptions, agree_on_schema(descriptions)
         if (inputs := math.prod(schema.shape)) < self.experiment.eigengame.components:
             raise InputError(
                 f"eigengame.components is {self.experiment.eigengame.components}, but a row has "
@@ -104,6 +106,9 @@ class Server(ServerHalf["PrincipalComponents"]):
         self._schema, self._game = Schema.from_tree(agreed), self.experiment.eigengame
         self._everyone = range(self.experiment.population)
         self._variances: dict[str, Tensor] = {}
+
+    def overview(self) -> Overview:
+        return overview_of(self._censuses, self.experiment.population)
 
     def start(self) -> Tree:
         shape = math.prod(self._schema.shape), self._game.components

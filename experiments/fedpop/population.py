@@ -13,6 +13,7 @@ from fedlab.core import (
     Federation,
     InputError,
     Metrics,
+    Overview,
     Reply,
     ServerHalf,
     Tree,
@@ -51,6 +52,9 @@ class Population(ServerHalf[FedPop]):
             raise InputError(
                 "space.dropout: the model has no dropout layer. Set model.dropout=0.1."
             )
+
+    def overview(self) -> Overview:
+        return self._half.overview()
 
     def start(self) -> Tree:
         members = {}

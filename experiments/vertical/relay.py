@@ -13,6 +13,7 @@ from fedlab.core import (
     Federation,
     InputError,
     Metrics,
+    Overview,
     Schema,
     ServerHalf,
     Tree,
@@ -58,6 +59,22 @@ class Relay(ServerHalf[Vertical]):
         self._others = [k for k in range(self.experiment.population) if k != self._holder]
         self._weights: dict[str, Tensor] = {}
         self._constant: Metrics = {}
+
+    def overview(self) -> Overview:
+        """The relay knows which rows the parties share, but nothing of their values."""
+        rows, columns = self._agreed["rows"], self._agreed["columns"]
+        train, validate, test = np.bincount(self._agreed["parts"], minlength=3).tolist()
+        facts = {
+            "Rows": f"{train + validate + test:,} that all parties have; {train:,} train, "
+            f"{validate:,} validate, {test:,} test",
+            "Parties": f"{self.experiment.population:,}; party {self._holder} has the labels",
+        }
+        if columns:
+            sizes = sorted(map(len, columns))
+            facts["Columns"] = f"{sum(sizes):,}, from {sizes[0]:,} to {sizes[-1]:,} for each party"
+        else:
+            facts["Files"] = f"from {min(rows.values()):,} to {max(rows.values()):,} rows each"
+        return Overview(facts)
 
     def start(self) -> Tree:
         return {"columns": self._agreed["columns"]}

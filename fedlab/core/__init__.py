@@ -9,6 +9,7 @@ from fedlab.base.tensors import Groups, Tensors
 from fedlab.base.text import read_bytes, read_text
 from fedlab.data.census import agree_on_schema
 from fedlab.data.examples import Examples, ExampleSource
+from fedlab.data.overview import overview_of
 from fedlab.data.partition import Partitioner
 from fedlab.data.readers.delimited import read_csv
 from fedlab.data.rows import Pool, Rows, dense
@@ -20,6 +21,7 @@ from fedlab.plugins import registry as registry
 from fedlab.plugins.compatibility import Property
 from fedlab.plugins.registry import find
 from fedlab.plugins.settings import FilePath, Plugin, PluginName, Settings
+from fedlab.protocol.overview import Overview
 from fedlab.protocol.stages import StagedClients, StagedServer
 from fedlab.protocol.updates import Metrics, Reply, Update
 from fedlab.protocol.workload import (
@@ -85,6 +87,7 @@ __all__ = [
     "Model",
     "Multilabel",
     "Node",
+    "Overview",
     "Partitioner",
     "Penalty",
     "Plot",
@@ -125,6 +128,7 @@ __all__ = [
     "find",
     "generator",
     "natural_clients",
+    "overview_of",
     "read_bytes",
     "read_csv",
     "read_text",

@@ -8,6 +8,7 @@ import numpy as np
 from fedlab.base.errors import InputError
 
 from .census import agree_on_schema, take_census
+from .earlier import classes_of_release_1
 from .names import in_order, is_affirmative, is_negative
 from .partition import Partitioner, follow, rows_by_value
 from .spelling import recode
@@ -17,10 +18,12 @@ FILE_COLUMN = "\0file"
 """In a table that joins a folder's files: which of them a row is from."""
 
 
-def natural_owners(table: Table, name: str) -> tuple[np.ndarray, list[str]]:
+def natural_owners(
+    table: Table, name: str, as_written: bool = False
+) -> tuple[np.ndarray, list[str]]:
     """Each row's client by its value in a column, and the clients' names."""
     column, codes = as_categories(*table.column(name))
-    if name != FILE_COLUMN:
+    if name != FILE_COLUMN and not as_written:
         column, codes = with_one_spelling(column, codes)
     own = column.categories or ()
     if missing := np.isnan(codes).sum():
@@ -47,11 +50,12 @@ def assign_clients(
     known: list[np.ndarray | None],
     clients: Partitioner,
     rng: np.random.Generator,
+    as_release_1: bool = False,
 ) -> list[np.ndarray]:
     """The owners of each table's rows, where they are not `known`. The first table trains."""
     if all(owners is not None for owners in known):
         return [np.asarray(owners) for owners in known]
-    classes = strata(tables)
+    classes = strata(tables, as_release_1)
     first = np.asarray(clients.owners(classes[0], rng)) if known[0] is None else known[0]
     if first.shape != (len(tables[0]),) or not 0 <= first.min() <= first.max() < clients.count:
         raise InputError(f"the partition '{clients.partition}' must give each row a client.")
@@ -63,7 +67,7 @@ def assign_clients(
     return assigned
 
 
-def strata(tables: list[Table]) -> list[np.ndarray]:
+def strata(tables: list[Table], as_release_1: bool = False) -> list[np.ndarray]:
     """A class for each row to partition by: its own, its rarest label, or its target's decile."""
     train = tables[0]
     if not train.labels:
@@ -72,8 +76,10 @@ def strata(tables: list[Table]) -> list[np.ndarray]:
     labels.arrays = np.zeros((len(train), 1))  # only the labels matter here
     schema = agree_on_schema([take_census(labels, standardize=False)])
     if schema.task == "classification" and len(schema.outputs) == 2:
-        # As in release 1, where 1 came after 2: a stored run must find its rows dealt as they were.
+        # As in release 1, where 1 came after 2: an experiment must deal its rows as it did then.
         schema.outputs.sort(key=lambda name: is_affirmative(name) - is_negative(name))
+    if schema.task == "classification" and as_release_1:
+        schema.outputs = classes_of_release_1(labels.columns[0])
     targets = [schema.encode_targets(table).numpy() for table in tables]
     if schema.task == "multilabel":
         by_rarity = np.argsort(targets[0].sum(0), kind="stable")

@@ -14,7 +14,8 @@ from .item_census import agree_on_items
 from .labels import label_matrix, task_of
 from .names import in_order, is_affirmative, is_negative
 from .schema import Schema
-from .spelling import are_answers, places_among, plain_number, usual_spellings
+from .site_statistics import joint_spellings
+from .spelling import are_answers, places_among, plain_number
 from .table import Column, Table, find_names, joint_notation, twins_of
 
 MAX_CATEGORIES = 200
@@ -316,15 +317,11 @@ def _placed(values: np.ndarray, places: list[int]) -> np.ndarray:
 
 def _categories(texts: list[Tree], most: int | None) -> dict[str, int]:
     """The pooled count of each category, in their agreed order."""
-    written = Counter[str]()
+    spelt, counts = joint_spellings(texts), Counter[str]()
+    names = set(spelt)
     for text in texts:
-        written.update(text["counts"])
-    names = set(written)
-    twins = (any(text.get(key) for text in texts) for key in ("twins", "number_twins"))
-    spelt = usual_spellings(written, *twins)
-    counts = Counter[str]()
-    for name, count in written.items():
-        counts[spelt[name]] += count
+        for name, count in text["counts"].items():
+            counts[spelt[name]] += count
     order = in_order(counts)
     declared = list(texts[0]["order"])
     if names <= set(declared) and all(list(text["order"]) == declared for text in texts):

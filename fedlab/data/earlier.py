@@ -4,8 +4,10 @@ import numpy as np
 
 from fedlab.base.codec import Tree
 
+from .names import folded, in_order, is_affirmative, is_negative
 from .schema import Schema
-from .spelling import places_among
+from .spelling import has_case_twins, places_among
+from .table import Column
 
 
 def with_stored_schemas(fresh: Tree, stored: Tree) -> Tree:
@@ -17,6 +19,18 @@ def with_stored_schemas(fresh: Tree, stored: Tree) -> Tree:
     if "bounds" in fresh and "bounds" not in stored and "target_scale" in stored:
         return stored if _same_rows(Schema.from_tree(stored), Schema.from_tree(fresh)) else fresh
     return {key: with_stored_schemas(value, stored.get(key)) for key, value in fresh.items()}
+
+
+def classes_of_release_1(label: Column) -> list[str]:
+    """The classes by which it dealt rows. Only the letter case made two spellings one."""
+    names, first = label.categories or (), dict[str, str]()
+    keeps_case = has_case_twins(names)
+    for name in sorted(names):
+        first.setdefault(name if keeps_case else folded(name), name)
+    classes = list(names) if label.declared else in_order(first.values())
+    if len(classes) == 2:
+        classes.sort(key=lambda name: is_affirmative(name) - is_negative(name))
+    return classes
 
 
 def _same_rows(old: Schema, new: Schema) -> bool:

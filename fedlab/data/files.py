@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, field_validator
 
 from fedlab.base.errors import InputError
 from fedlab.plugins import registry
@@ -52,6 +52,8 @@ class File(TableSource):
     date_format: str | None = None
     """CSV: how dates are written, such as "%d/%m/%Y", for files that do not show it."""
 
+    _as_release_1: bool = PrivateAttr(False)
+
     @field_validator("format")
     @classmethod
     def _short(cls, name: str | None) -> str | None:
@@ -69,6 +71,11 @@ class File(TableSource):
         return len(self._client_files()) or super().client_count(clients)
 
     def tables(self, node: Node) -> tuple[Table, Table | None]:
+        source = self.model_copy()
+        source._as_release_1 = node.resumes_release_1
+        return source._tables(node)
+
+    def _tables(self, node: Node) -> tuple[Table, Table | None]:
         path, test_path = Path(self.path), Path(self.test_path) if self.test_path else None
         if files := self._client_files():
             train = self._joined(files, node)
@@ -102,7 +109,7 @@ class File(TableSource):
         wanted = inspect.signature(reader).parameters
         if "part" in options and "part" not in wanted:
             return None
-        options = dict(self) | options
+        options = dict(self) | {"as_release_1": self._as_release_1} | options
         options["text_columns"] = [*self.categorical, *filter(None, [self.group_column])]
         options["text_columns"] += options.pop("codes", [])
         if like is not None:
@@ -117,7 +124,7 @@ class File(TableSource):
 
     def _training_rows(self, path: Path, node: Node) -> Table:
         table = self._labelled(self.read(path), path, node)
-        are_classes = self.task == "classification" or self.class_names
+        are_classes = (self.task == "classification" or self.class_names) and not self._as_release_1
         if are_classes and any(column.padded for column in table.select(table.labels).columns):
             # As numbers, the class 038.9 would lose its zero, and 250.10 would be 250.1.
             again = self.read(path, codes=table.labels)

@@ -11,6 +11,7 @@ from fedlab.base.errors import InputError
 
 from .census import take_census
 from .labels import UnknownClass
+from .profile import profile
 from .rows import Pool, Rows
 from .schema import Schema
 from .sensitive import memberships
@@ -35,6 +36,17 @@ class PartitionedData(ClientData):
         if self.overlapping:
             return np.full(len(clients), len(self.owners[TRAIN]))
         return self._sizes[TRAIN][clients]
+
+    def row_counts(self, shard: range) -> Tree:
+        own = slice(shard.start, shard.stop, shard.step)
+        train, validate, test = (int(sizes[own].sum()) for sizes in self._sizes)
+        counts = super().row_counts(shard) | {"train": train, "validate": validate, "test": test}
+        if (pool := self._pools.get(TRAIN)) is not None:  # examples, whose census counts no classes
+            targets = pool.rows.targets
+            if shard.start == 0 and targets.ndim == 1 and not targets.is_floating_point():
+                classes, rows = np.unique(targets.numpy()[pool.members], return_counts=True)
+                counts["classes"] = dict(zip(classes.tolist(), rows.tolist(), strict=True))
+        return counts
 
     def testers(self, shard: range) -> list[int]:
         return self._holders(TEST, shard)
@@ -81,13 +93,22 @@ class TableData(PartitionedData):
     """What else the server needs to know to agree on a schema."""
     augment: Callable[[Any, np.ndarray], Any] | None = None
     central_test: bool = False
-    tells_extremes: bool = False
-    """Only in a simulation: a real site does not send a single row's value."""
+    simulated: bool = False
+    """Only then does the census tell a single row's value, or more than the schema needs."""
+    test_file: bool = False
+    """Whether the test rows came apart from the others."""
 
     def census(self, shard: range) -> Tree:
         own = np.flatnonzero(self.owners[TRAIN] % shard.step == shard.start)
         rows = self.tables[TRAIN].take(own)
-        census = take_census(rows, self.standardize, self.min_count, self.tells_extremes)
+        census = take_census(rows, self.standardize, self.min_count, self.simulated)
+        if self.simulated:
+            census["row_counts"] = self.row_counts(shard)
+        if self.simulated and shard.start == 0:
+            categorical = self.schema_settings.get("categorical", [])
+            census["profile"] = profile(
+                self.tables, self.owners[TRAIN], self.client_names, self.test_file, categorical
+            )
         names = {client: name for client, name in self.client_names.items() if client in shard}
         return census | self.schema_settings | {"clients": names}
 

@@ -47,6 +47,11 @@ class ClientData(ABC):
     @abstractmethod
     def test(self, clients: Sequence[int]) -> Pool: ...
 
+    def row_counts(self, shard: range) -> Tree:
+        """For a simulation's overview: these clients' rows, and the fewest and most of one."""
+        sizes = self.sizes(np.arange(shard.start, shard.stop, shard.step))
+        return {"train": int(sizes.sum()), "fewest": int(sizes.min()), "most": int(sizes.max())}
+
     def validators(self, shard: range) -> list[int]:
         """The clients that hold validation rows."""
         return []

@@ -135,7 +135,7 @@ class TableSource(LimitedSource):
             table.positions(self.ignore + self.categorical)
         if not (column := FILE_COLUMN if by_file else clients._client_column()):
             return self._partition(table, test, None, {}, clients, seed, node)
-        owners, names = natural_owners(table, column)
+        owners, names = natural_owners(table, column, as_written=node.resumes_release_1)
         if len(names) != clients.count:
             raise InputError(
                 f"clients.count is {clients.count}, but {table.source} has {len(names)} clients. "
@@ -183,7 +183,7 @@ class TableSource(LimitedSource):
         """Split the rows, and deal them unless they have their `owners` already."""
         column = clients._client_column()
         apart = FILE_COLUMN in table.names or len(names) == 1
-        parts = self._split(table, owners, apart, test is None, seed)
+        parts = self._split(table, owners, apart, test is None, seed, node.resumes_release_1)
         rows = [self._subset(np.flatnonzero(parts == part), seed, part) for part in range(3)]
         typed = self._typed(self._inputs_and_labels(table, column), node)
         tables = [typed.take(own) for own in rows]
@@ -209,7 +209,8 @@ class TableSource(LimitedSource):
                 "data.crop and data.flip need images. For pixel columns set data.shape."
             )
         augment = partial(crop_and_flip, crop=self.crop, flip=self.flip)
-        dealt = assign_clients(tables, known, clients, generator(seed, "partition"))
+        rng = generator(seed, "partition")
+        dealt = assign_clients(tables, known, clients, rng, node.resumes_release_1)
         if central_test:  # in turn, so that no personal model is scored on its own mix of classes
             dealt[splits.TEST] = np.resize(np.unique(dealt[splits.TEST]), len(dealt[splits.TEST]))
         return TableData(
@@ -222,25 +223,35 @@ class TableSource(LimitedSource):
             schema_settings=self._schema_settings(left_out),
             augment=augment if self.crop or self.flip else None,
             central_test=central_test,
-            tells_extremes=node.simulated,
+            simulated=node.simulated,
+            test_file=test is not None,
         )
 
     def _schema_settings(self, left_out: list[str]) -> dict[str, Any]:
         return {
             "left_out": left_out,
+            "categorical": self.categorical,
             "max_categories": self.max_categories,
             "classes": [*map(str, self.class_names or ())],
             "sensitive": self.sensitive + self.sensitive_amounts,
         }
 
     def _split(
-        self, table: Table, owners: np.ndarray | None, apart: bool, needs_test: bool, seed: int
+        self,
+        table: Table,
+        owners: np.ndarray | None,
+        apart: bool,
+        needs_test: bool,
+        seed: int,
+        as_written: bool = False,
     ) -> np.ndarray:
         """Clients that are `apart` split their rows alone, as real sites must."""
         fractions = self.validation_fraction, self.test_fraction * needs_test
         keys = np.zeros(len(table))
         if name := self.group_column or self.date_column:
-            column, keys = with_one_spelling(*table.column(name))
+            column, keys = table.column(name)
+            if not as_written:
+                column, keys = with_one_spelling(column, keys)
             if self.date_column and column.categories:
                 raise InputError(
                     f"data.date_column: '{name}' of {table.source} holds text that is not read as "

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -21,6 +21,8 @@ class Origin(TypedDict):
     """What config.toml held."""
     digests: dict[str, Sequence[Any]]
     """A `Digest` for each setting that names data."""
+    release: NotRequired[int]
+    """1 if that release started the run."""
 
 
 @dataclass

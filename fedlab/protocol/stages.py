@@ -15,6 +15,7 @@ from torch import Tensor
 from fedlab.base.codec import Tree
 from fedlab.plugins.compatibility import Property, Traits, check_compatible
 
+from .overview import Overview
 from .updates import Dropped, Metrics, Reply, StackedUpdates, Update
 from .workload import (
     Call,
@@ -64,6 +65,15 @@ class StagedServer(ServerHalf[E]):
         for name, half in self.halves.items():
             half.prepare(agreed[name])
         self.last_round_is_partial = self.halves[self._last].last_round_is_partial
+
+    def overview(self) -> Overview:
+        """The last stage's, with the facts in which the earlier ones differ."""
+        *earlier, (_, last) = ((name, half.overview()) for name, half in self.halves.items())
+        for name, own in earlier:
+            differing = {k: text for k, text in own.facts.items() if text != last.facts.get(k)}
+            last.facts |= {f"{heading} ({name})": text for heading, text in differing.items()}
+            last.warnings += own.warnings
+        return last
 
     def start(self) -> Tree:
         name, half = next(iter(self.halves.items()))

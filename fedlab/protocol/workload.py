@@ -17,6 +17,7 @@ from fedlab.plugins import registry
 from fedlab.plugins.compatibility import Property, Traits
 from fedlab.plugins.settings import Plugin, Settings
 
+from .overview import Overview
 from .updates import Dropped, Metrics, Reply, Shapes, StackedUpdates, Update
 
 
@@ -217,6 +218,10 @@ class ServerHalf(ABC, Generic[E]):
 
     def prepare(self, agreed: Tree) -> None:
         """Build whatever depends on the agreement."""
+
+    def overview(self) -> Overview:
+        """After `agree` and `prepare`: what the data was taken to be, and warnings about it."""
+        return Overview({"Clients": f"{self.experiment.population:,}"})
 
     @abstractmethod
     def start(self) -> Tree:

@@ -1,6 +1,6 @@
 """The section of report.html that shows what the data was taken to be."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -21,3 +21,9 @@ def data_section(summary: Mapping[str, Any]) -> str:
         columns += remark(f"And {overview.more_columns:,} more columns.")
     facts = table("Data", overview.facts.items())
     return f'<div class="tables"><div>{facts}</div><div>{columns}</div></div>'
+
+
+def common_data_section(summaries: Sequence[Mapping[str, Any]]) -> str:
+    """Empty unless all these runs took their data to be the same."""
+    same = summaries and all(own.get("data") == summaries[0].get("data") for own in summaries)
+    return data_section(summaries[0]) if same else ""

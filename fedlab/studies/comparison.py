@@ -11,6 +11,7 @@ from fedlab.protocol.run_folder import RunFolder
 from fedlab.report.chart import swatch
 from fedlab.report.figures import write_figures
 from fedlab.report.markup import bullets, charts, remark, spread_charts, table, write_page
+from fedlab.report.overview import common_data_section
 from fedlab.report.tables import write_tables
 
 from .variants import COSTS, Variants
@@ -45,6 +46,7 @@ def write_comparison(study: Variants, folder: Path, metrics: Sequence[str]) -> P
 {spread_charts(groups, ordered)}
 {_transposed("All final metrics", study.cells(ordered))}
 {_transposed("Settings that differ", study.differences())}
+{common_data_section([run.summary for run in study.runs])}
 {table("Settings in common", study.common_settings().items())}"""
     subtitle = f"{len(study.runs)} runs · means over seeds, ± one standard deviation"
     write_page(folder / "report.html", study.folder.name, subtitle, body)

@@ -3,7 +3,18 @@
 import math
 from pathlib import Path
 
-from fedlab.core import Call, Federation, Line, Metrics, Plot, Reply, Schema, Tree, write_plots
+from fedlab.core import (
+    Call,
+    Federation,
+    Line,
+    Metrics,
+    Overview,
+    Plot,
+    Reply,
+    Schema,
+    Tree,
+    write_plots,
+)
 from fedlab.protocol.config import table
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.workloads.bandit.estimators import ESTIMATES, estimates, lead_over_uniform
@@ -43,6 +54,12 @@ class LogsServer(LearningServer[LogsExperiment]):
         self.experiment = starting_at(self.experiment, agreed)
         super().prepare(agreed)
         self._facts = {name: agreed[name] for name in ("gamma", "interactions", "reward_range")}
+
+    def overview(self) -> Overview:
+        overview = super().overview()
+        events = sum(node["events"] for node in self._descriptions)
+        overview.facts["Events"] = f"{events:,} to train on"
+        return overview
 
     def round(self, state: Tree, federation: Federation) -> tuple[Tree, Metrics]:
         if self._saved:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fedlab.base import randomness
 from fedlab.base.compiled import blas_threads
-from fedlab.core import Call, Federation, InputError, Metrics, RunError, ServerHalf, Tree
+from fedlab.core import Call, Federation, InputError, Metrics, Overview, RunError, ServerHalf, Tree
+from fedlab.data.wording import short, some
 from fedlab.workloads.matching.experiment import FEATURE_ROUNDS, MatchingExperiment
 from fedlab.workloads.matching.outcome import Outcome, listed_candidates
 from fedlab.workloads.matching.search import compile_search
@@ -60,8 +61,19 @@ class MatchingServer(ServerHalf[MatchingExperiment]):
                         f"the attribute '{title}' holds text in {label}, and only numbers in "
                         f"another graph. Mend it, or list it in matching.categorical."
                     )
+        nodes = [f"{label}: {own['nodes']:,}" for label, own in zip(labels, parties, strict=True)]
+        kinds = {True: "numeric", False: "categorical"}
+        attributes = [f"{short(title)} ({kinds[numeric]})" for title, numeric in columns[0].items()]
+        self._facts = {
+            "Graphs": f"{len(parties):,}",
+            "Nodes": some(nodes, 6),
+            "Attributes": some(attributes, 8) or "none",
+        }
         kept = ("nodes", "min_anchors", "digest")
         return {"numeric": columns[0], **{key: [own[key] for own in parties] for key in kept}}
+
+    def overview(self) -> Overview:
+        return Overview(dict(self._facts))
 
     def prepare(self, agreed: Tree) -> None:
         self._settings = self.experiment.matching

@@ -20,6 +20,7 @@ from fedlab.core import (
     InputError,
     LearningExperiment,
     Metrics,
+    Overview,
     Property,
     Reply,
     RunError,
@@ -30,6 +31,7 @@ from fedlab.core import (
     Tree,
     agree_on_schema,
     generator,
+    overview_of,
 )
 from fedlab.core.model import Network
 from fedlab.core.scoring import Scores
@@ -54,7 +56,10 @@ class LearningServer(ServerHalf[L]):
     _divide: Callable[[Call], list[Call]] | None = None
     """For `Call.divide`, if clients hold different parts of the model."""
 
+    _descriptions: Sequence[Tree] = ()
+
     def agree(self, descriptions: list[Tree]) -> Tree:
+        self._descriptions = descriptions
         experiment, self._nodes = self.experiment, len(descriptions)
         schema = agree_on_schema([node["census"] for node in descriptions])
         agreed = {
@@ -94,6 +99,12 @@ class LearningServer(ServerHalf[L]):
             self._options.append(self._transforms)
         if foreign := experiment.strategy.round_option:
             self._options.append(registry.load(foreign)(self))
+
+    def overview(self) -> Overview:
+        if not (nodes := self._descriptions):
+            return super().overview()
+        counts = [node["row_counts"] for node in nodes if "row_counts" in node]
+        return overview_of([node["census"] for node in nodes], self.experiment.population, counts)
 
     def start(self) -> Tree:
         x = self.network.initial.only(self.network.shared_parameters)

@@ -14,6 +14,7 @@ from fedlab.base.errors import InputError
 from fedlab.base.text import lines_of, read_rows_text
 
 from ..table import Column, Table, find_names, joint_notation, unread
+from . import release_1
 from .cells import MISSING, CellError, Cells
 from .dialect import SEPARATORS, find_separator, spaced, stated_separator
 from .header import Record, filled, read_header
@@ -22,6 +23,7 @@ from .totals import Coded, find_totals, numbers_of
 MAX_CELLS = 1 << 28
 
 _SAMPLE = 60
+_NEW_RUN = "A new run would read the file differently."
 _LEFT_OUT = {
     "empty": "without any value",
     "repeated header": "with the header again",
@@ -66,11 +68,12 @@ def read_csv(
     date_format: str | None = None,
     notations: Mapping[str, str] | None = None,
     every_row: bool = False,
+    as_release_1: bool = False,
 ) -> Table:
     """CSV or TSV. The separator, the decimal mark and the header are found from the content.
 
     `notations` are those of the training rows' columns, for cells that could be read two ways.
-    With `every_row`, empty rows and totals stay.
+    With `every_row`, empty rows and totals stay. `as_release_1` takes the rows that it took.
     """
     text = read_rows_text(path)
     first = next(lines_of(text), "").removesuffix("\n")
@@ -90,6 +93,7 @@ def read_csv(
         date_format=date_format,
         notations=notations or {},
         every_row=every_row,
+        as_release_1=as_release_1,
     )
 
 
@@ -108,18 +112,23 @@ def parse_table(
     date_format: str | None,
     notations: Mapping[str, str],
     every_row: bool,
+    as_release_1: bool = False,
 ) -> Table:
     remarks = _Remarks()
     notes = remarks.notes
     try:
         sample = list(islice(_records(text, separator), _SAMPLE))
         names, start = read_header(sample, header, only if every_row else (), notes)
+        if as_release_1 and (before := release_1.read_header(sample, header)) != (names, start):
+            notes[:] = [f"As in release 1, the rows start at line {before[1]}. {_NEW_RUN}"]
+            names, start = before
         found, body = _clean_body(text, start, separator, names, every_row, remarks)
     except CellError as error:
         raise InputError(f"{path}, line {error.row}: {error}.") from None
     lines, cells = np.array(found, np.int64), _parse_body(body, separator, len(names))
     del body
-    if len(gone := _rows_that_are_no_data(cells, lines, every_row, remarks)):
+    choose = _as_release_1 if as_release_1 else _rows_that_are_no_data
+    if len(gone := choose(cells, lines, every_row, remarks)):
         lines, cells = np.delete(lines, gone), [_without(column, gone) for column in cells]
     for index, name in enumerate(names):
         if not name and filled(cells[index][0]):
@@ -218,6 +227,18 @@ def _rows_that_are_no_data(
     for reason, rows in (("count", counts), ("totals", totals), ("text below", below)):
         remarks.leave_out(reason, *lines[rows].tolist())
     return counts + totals + below
+
+
+def _as_release_1(
+    cells: list[Coded], lines: np.ndarray, every_row: bool, remarks: _Remarks
+) -> list[int]:
+    gone, today = release_1.totals(cells), _rows_that_are_no_data(cells, lines, False, _Remarks())
+    remarks.leave_out("totals", *lines[gone].tolist())
+    for verb, rows in (("keeps", {*today} - {*gone}), ("leaves out", {*gone} - {*today})):
+        if rows:
+            which = _some(lines[sorted(rows)].tolist())
+            remarks.notes.append(f"As in release 1, this run {verb} {which}. {_NEW_RUN}")
+    return gone
 
 
 def _text_below(cells: list[Coded]) -> list[int]:

@@ -82,7 +82,7 @@ def _guess_header(
     return False
 
 
-def _numeric(cells: list[str]) -> list[bool]:
+def numeric(cells: list[str]) -> list[bool]:
     return [any(not math.isnan(number(cell.strip(), mark)) for mark in ".,") for cell in cells]
 
 
@@ -96,11 +96,11 @@ def _is_title(cells: list[str], below: list[Record], header: bool | None) -> boo
         return True
     if header is False:
         return False
-    wordy = [row for _, row in below[:10] if filled(row) == fullest and not any(_numeric(row))]
+    wordy = [row for _, row in below[:10] if filled(row) == fullest and not any(numeric(row))]
     return (
         own < fullest - (not cells[0].strip())
         and bool(wordy)
-        and (own <= fullest / 2 or any(any(_numeric(row)) for _, row in below[-3:]))
+        and (own <= fullest / 2 or any(any(numeric(row)) for _, row in below[-3:]))
     )
 
 
@@ -116,24 +116,26 @@ def _is_header(names: list[str], rows: list[Record]) -> bool:
     recurring = [name in below for name, *below in columns if name and not name.isdigit()]
     if sum(recurring) > len(names) / 2:
         return False
-    return not any(_numeric(names)) or _names_numbers(names, rows[0][1])
+    return not any(numeric(names)) or _names_numbers(names, rows[0][1])
 
 
 def _names_numbers(names: list[str], row: list[str]) -> bool:
     return any(
         under and not own and name.casefold() not in MISSING
-        for name, own, under in zip(names, _numeric(names), _numeric(row), strict=False)
+        for name, own, under in zip(names, numeric(names), numeric(row), strict=False)
     )
 
 
 def _is_numbered(names: list[str], rows: list[Record]) -> bool:
     """Whether its numbers count up, as positions, years or wavelengths do."""
-    numeric, columns = _numeric(names), _columns(names, rows)
-    values = [number(name, ".") for name, own in zip(names, numeric, strict=True) if own]
+    are_numbers, columns = numeric(names), _columns(names, rows)
+    values = [number(name, ".") for name, own in zip(names, are_numbers, strict=True) if own]
     if len(values) > 2 and values == [*range(len(values))]:
         return True
     steps = {after - before for before, after in pairwise(values)}
-    words = [column for column, own in zip(columns, numeric, strict=True) if column[0] and not own]
+    words = [
+        column for column, own in zip(columns, are_numbers, strict=True) if column[0] and not own
+    ]
     if not steps or not all(step > 0 for step in steps) or any(w[0] in w[1:] for w in words):
         return False
     if any(len({*below}) <= len(below) / 5 for _, *below in words):  # a stranger among categories
