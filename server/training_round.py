@@ -28,6 +28,7 @@ class LearningState(TypedDict, total=False):
     transforms: dict[str, Tree]
     clock: Tree
     plateau: Tree
+    best: Tree
     released: Tensors | None
     """A model to score and save in place of `model`, such as a repaired one."""
     line: Metrics

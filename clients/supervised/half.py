@@ -1,6 +1,7 @@
 """The client half of the supervised workload."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,7 @@ from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request, shard_step
 from fedlab.workloads.supervised.scorer import Scorer, has_few
 
+from ..training.best_round import state_in
 from ..training.evaluation import Evaluator, Scored
 from ..training.half import LearningClients
 from ..training.learner import Learner, LocalData
@@ -139,6 +141,9 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
     def evaluate(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
         """The payload may name the `split`, and ask for `statistics`: "summed" or "apart"."""
         self._require_scoring()
+        if best := request.payload.get("best_round"):
+            latest = request.state_of
+            request = replace(request, state_of=lambda client: state_in(best, latest(client)))
         split, wanted = request.payload.get("split", "test"), request.payload.get("statistics")
         load = self._data.test if split == "test" else self._data.validation
         statistics, apart = self._scorer.statistics if wanted else None, wanted == "apart"

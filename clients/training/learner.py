@@ -40,6 +40,7 @@ from fedlab.protocol.workload import Request
 
 from ..failures import ChunkQueue
 from .batches import client_batches
+from .best_round import remembered
 from .choice import choose_trainer, note_slower, tried
 from .schedule import batch_width, step_counts
 from .scoring import row_sums
@@ -153,6 +154,9 @@ class Learner:
         updates = StackedUpdates(clients, values.flat(), counts, metrics, data.states or None)
         if self._stateful:
             updates.states = self._states(chunk, local, kept, data)
+            if (best := request.payload.get("best_round")) is not None:
+                for client, state in zip(clients, updates.states, strict=True):
+                    state |= remembered(request.state_of(client), request.round, best)
         for client, pool in data.validation.items():
             updates.by_client[client] = {"validation_loss": self._mean_loss(chunk, client, pool)}
         return updates

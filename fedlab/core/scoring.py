@@ -63,10 +63,7 @@ class EarlyStopping(Settings):
         return f"validation_{self.metric.removeprefix('validation_')}"
 
     def needs(self) -> dict[str, str]:
-        return {
-            Property.EXACT_SCORES: "the clients' exact scores would choose the model",
-            Property.GLOBAL_MODEL: "early stopping keeps the best global model",
-        }
+        return {Property.EXACT_SCORES: "the clients' exact scores would choose the model"}
 
     def merit(self, scores: Metrics) -> float:
         """The watched metric, turned so that more is better."""

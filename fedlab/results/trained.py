@@ -5,6 +5,7 @@ from functools import cached_property
 
 from fedlab.base.errors import reading
 from fedlab.clients.store import DiskStore
+from fedlab.clients.training.best_round import state_in
 from fedlab.core import InputError, LearningExperiment, Schema
 from fedlab.core.model import Network
 from fedlab.data.schema import SCHEMA_FILE
@@ -38,9 +39,12 @@ class TrainedModel:
         if self.network.kept and client is not None and client in self._versions:
             with closing(DiskStore(self._run.checkpoints)) as store:
                 try:
-                    personal = store.get(client, self._versions[client])["model"]
+                    state = store.get(client, self._versions[client])
                 except LostState as error:
                     raise InputError(f"{store.path}: {error}. `fedlab resume` mends it.") from None
+            if best := self._run.read_summary()["metrics"].get("best_round"):
+                state = state_in(best, state)
+            personal = state.get("model", {})
         self.network.load(self._shared | personal)
 
     @cached_property

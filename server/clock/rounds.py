@@ -121,6 +121,8 @@ class TimedRound(TrainingRound):
         for round, clients in self._by_round.items():
             own = [client for client in clients if client in asked]
             payload = call.payload | self._payloads[round]
+            if "best_round" in call.payload:  # it concerns the client's state, not its download
+                payload["best_round"] = call.payload["best_round"]
             pieces += replace(call, clients=own, payload=payload, divide=divide).pieces()
         return pieces
 

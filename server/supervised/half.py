@@ -151,6 +151,8 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
         payload, penalty = super()._payload(state, cohort, federation), self.experiment.penalty
         if plateau := state.get("plateau"):
             payload["train"] = {"lr": plateau["lr"]}
+        if self.experiment.early_stopping and self.network.kept:
+            payload["best_round"] = state["best"]["round"] if "best" in state else 0
         is_global = penalty and penalty.scope == "global" and penalty.acts_in(federation.round)
         if is_global and len(cohort) > 1 and self.network.shared:
             payload["cohort_means"] = _row_means(cohort, {"model": state["model"]}, federation)
@@ -176,6 +178,8 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
         """`state` is the server's, or its entry for the best round."""
         if self.experiment.strategy.has("adapt") and "server" in state:
             options["server"] = self._sent_variables(state)
+        if self.network.kept and "round" in state:
+            options["best_round"] = state["round"]
         return self._scoring("evaluate", clients, released(state), **options)
 
     def _score_each(self, state: Tree, federation: Federation) -> list[dict[str, object]]:

@@ -1,7 +1,9 @@
 import pytest
+import torch
 from kit import model_bytes
 
 import fedlab
+from fedlab.results.predictor import Trained
 
 # Few rows and a large step: the validation loss turns up again within a few rounds.
 OVERFITS = {
@@ -46,6 +48,31 @@ def test_it_resumes_to_the_same_result(run, every, cut):
     assert resumed.history == whole.history
 
 
+@pytest.mark.parametrize(
+    ("strategy", "more"),
+    [
+        ("local", {}),
+        ("ditto", {"clock": {"buffer": 1, "speed_spread": 1.0}}),
+        ("ifca", {"evaluate_every": 2}),
+    ],
+)
+def test_clients_keep_their_models_of_the_best_round(run, strategy, more):
+    settings = OVERFITS, {"strategy.name": strategy, "train.lr": 0.8}, more
+    stopped = run(*settings, STOP)
+    best = int(stopped.metrics["best_round"])
+    assert best < stopped.summary["rounds"] < 60
+    shorter = run(*settings, f"rounds={best}")
+    resumed = fedlab.resume(
+        run(*settings, STOP, f"rounds={best + 1}").folder, "rounds=60", quiet=True
+    )
+    assert stopped.clients == shorter.clients == resumed.clients
+    assert stopped.history == resumed.history
+    rows = torch.rand(5, *Trained(stopped.folder).schema.shape)
+    for client in range(4):
+        found = [Trained(one.folder).outputs(rows, client) for one in (stopped, shorter, resumed)]
+        assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
+
+
 def test_small_gains_use_up_the_patience_but_still_count_as_best(run):
     results = run(OVERFITS, "train.lr=0.01", STOP, "early_stopping.min_delta=100")
     assert results.summary["rounds"] == results.metrics["best_round"] == 4
@@ -62,7 +89,6 @@ def test_validation_counts_as_neither_updates_nor_bytes(run):
     [
         ("data.validation_fraction=0", "needs validation rows"),
         ("early_stopping.metric=auc", "Did you mean 'aur?p?[or]c'"),
-        ("strategy.name=local", "each client keeps weights of its own"),
     ],
 )
 def test_what_cannot_work_is_refused(run, override, message):
