@@ -6,5 +6,6 @@ NAMES = {
         "poisson": ".uniform:Poisson",
         "independent": ".weighted:Independent",
         "cohorts": ".weighted:Cohorts",
+        "power-of-choice": ".power_of_choice:PowerOfChoice",
     },
 }

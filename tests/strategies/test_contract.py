@@ -8,15 +8,29 @@ from fedlab.plugins import registry
 from fedlab.testing import check_strategy
 from fedlab.testing.contract import CHECKS
 
+BASELINES = "fedsam fedlc fedntd mime fedexp qffl afl fedbn fedper fedbabu apfl pfedme per-fedavg "
+BASELINES += "fedala fedproto ifca"
+"""The quick suite gives these the short checks, and the long one all."""
+NAMES = [*registry.names("strategy"), "flwr.serverapp.strategy:FedAvgM"]
 
-@pytest.mark.parametrize("name", [*registry.names("strategy"), "flwr.serverapp.strategy:FedAvgM"])
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.long] * (n in BASELINES.split())) for n in NAMES]
+)
 def test_it_keeps_the_contract(name):
     check_strategy(name)
 
 
+@pytest.mark.parametrize("name", BASELINES.split())
+def test_a_baseline_resumes_and_copes_with_any_model(name):
+    check_strategy(name, skip=CHECKS.keys() - {"resume", "models"})
+
+
 NOT_FOR_LINEAR_BANDITS = {
     "moon": "no trained layer before",
-    "fedavg-ft": "no table of labelled rows",
+    **dict.fromkeys(["fedavg-ft", "per-fedavg", "ifca", "mime"], "no table of labelled rows"),
+    "fedbabu": "no table of labelled rows|no trained layer before",
+    **dict.fromkeys(["fedlc", "fedntd", "fedproto"], "no table of labelled rows"),
 }
 
 

@@ -28,6 +28,17 @@ aggregator                      | scaffold feddyn flower strategy:local buffer
 fltrust fedsku meta-stackelberg | fednova ditto fedrep lsgd-pfl lsgd-pfl-mixture
 flower                          | clock
 feddyn                          | buffer
+power-of-choice                 | privacy secure_aggregation clock
+dp-sgd dicesgd                  | fedbabu apfl pfedme per-fedavg fedala fedproto ifca
+dp-sgd dicesgd                  | fedsam fedlc fedntd mime qffl afl
+central privacy:local           | fedproto ifca mime fedexp qffl afl
+fltrust fedsku meta-stackelberg | fedper apfl pfedme fedala
+fedproto ifca                   | compression aggregator buffer
+fedproto ifca                   | sign-flip ipm boost backdoor
+mime fedexp                     | independent cohorts compression aggregator buffer
+qffl afl                        | independent cohorts aggregator buffer
+mime afl                        | secure_aggregation
+mime                            | clock
 """
 """Each part on the left refuses each on the right, and all other pairs are accepted.
 
@@ -159,7 +170,7 @@ def test_a_transform_works_in_the_bandit_or_is_refused(run, kind, name):
     try:
         result = run(*small, table(kind, name))
     except InputError as error:
-        assert kind in ("attack", "aggregator") and name in str(error).lower(), error
+        assert kind in ("sampler", "attack", "aggregator") and name in str(error).lower(), error
     else:
         assert_sound(result, [kind])
         assert 0 <= result.metrics["mean_reward"] <= 1

@@ -5,7 +5,7 @@ import pytest
 from contracts import BRIEF, check_runs, example
 from kit import SMALL
 
-from fedlab.core import Sampler, Scene
+from fedlab.core import Draw, Sampler, Scene
 from fedlab.plugins import registry
 
 COUNT, PER_ROUND, DRAWS = 6, 4, 2000
@@ -18,6 +18,10 @@ NAMES = registry.names("sampler")
 CASES = [{"name": name} | EXAMPLES.get(name, {}) for name in NAMES]
 
 
+def equal_losses(clients):
+    return dict.fromkeys(clients, 1.0)
+
+
 def check_draws(table):
     """A sampler that states no inclusion must give all clients the same chance."""
     experiment, server = example((SMALL, {"sampler": table}))
@@ -25,7 +29,9 @@ def check_draws(table):
 
     def cohorts(seed, count):
         rng = np.random.default_rng(seed)
-        return [sampler.draw(rng, scene) for _ in range(count)]
+        return [
+            sampler.draw_in_round(Draw(scene, 1, rng, None, equal_losses)) for _ in range(count)
+        ]
 
     drawn = cohorts(0, DRAWS)
     assert drawn[:20] == cohorts(0, 20) != cohorts(1, 20), "Its draws must follow the generator."
