@@ -71,7 +71,7 @@ class Loop:
             for observer in self._job.observers:
                 observer.on_data(self._overview)
         for text in self._overview.warnings:
-            self._note(text)
+            self._note(f"Warning: {text}")
 
     def run(self) -> None:
         write_atomically(self._folder.config, to_toml(self._experiment).encode())

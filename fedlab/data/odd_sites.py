@@ -60,7 +60,7 @@ def _odd_numbers(name: str, column: Numbers, sites: list[str]) -> list[str]:
         warnings.append(
             f"'{short(name)}' is {value:.10g} in {where}, far from its values elsewhere. If that "
             f"marks a missing value, empty those cells or list '{value:.10g}' in data.missing, "
-            "which holds for all columns. If it is another code, correct it."
+            "which then names all such marks, for all columns. If it is another code, correct it."
         )
     if markers and len(used) == 2:
         return warnings

@@ -64,6 +64,8 @@ def _rows(schema: Schema, counts: Sequence[Tree], profile: Tree) -> str:
     left_out = profile["left_out"]
     reasons = ", ".join(f"{reason}: {count:,}" for reason, count in left_out.items())
     gone = f"{sum(left_out.values()):,} left out ({reasons})" if left_out else "none left out"
+    if (unused := profile["read"] - sum(left_out.values()) - sum(parts.values())) > 0:
+        used += f", {unused:,} not used"  # as under data.limit
     return f"{profile['read']:,} read, {gone}; {used}"
 
 

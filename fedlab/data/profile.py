@@ -41,7 +41,7 @@ def profile(
         warnings += odd_sites(of_rows(parts, called, names))
     files = [train, test] if test_file else [train]
     found = {
-        "read": sum(table.rows_read for table in files),
+        "read": sum(table.rows_read for table in files) if train.rows_read else 0,
         "left_out": dict(sum((Counter(table.rows_left_out) for table in files), Counter[str]())),
         "warnings": warnings,
     }

@@ -42,8 +42,9 @@ def test_inspect_prints_what_a_run_does_and_writes_nothing(fedlab, tmp_path):
         "id numeric 0%",
         "dose numeric 25%",
         "<b>\\x1b[2Jward categorical 0% 3",
-        "'id' looks like an identifier, but is read as an amount. List it in data.ignore.",
+        "Warning: 'id' looks like an identifier, but is read as an amount. List it in data.ignore.",
     ]
+    assert "; 30 train, 10 not used" in fedlab("inspect", *words, "data.limit=30").stdout
     ran = fedlab("run", *words, "--out", "run").stdout
     assert ran.index("\n".join(shown.stdout.splitlines()[-9:])) < ran.index("round 1/1")
     assert lines[-1] in json.loads((tmp_path / "run/summary.json").read_text())["notes"]
@@ -96,8 +97,8 @@ def test_real_sites_are_compared_by_what_they_send_for_the_schema(sites):
     summary = sites.run(scaffold(sites.data), "rounds=1").summary
     assert summary["data"]["facts"]["Rows"] == "160 train"
     assert summary["data"]["facts"]["Clients"].startswith("3, with 32 to 80 training rows each")
-    (units,) = (text for text in summary["notes"] if text.startswith("'"))
-    assert units.startswith("'u' is") and units.index("site 'north'") < units.index(", but")
+    (units,) = (text for text in summary["notes"] if text.startswith("Warning: '"))
+    assert "'u' is" in units and units.index("site 'north'") < units.index(", but")
     assert any("'ILL' of site 'north'" in text or "'WELL' of" in text for text in summary["notes"])
     told = wire.read(sites.replies["north"][0])["body"]["description"]
     assert not {"profile", "row_counts"} & {*told, *told["census"]}
