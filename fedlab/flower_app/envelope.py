@@ -6,7 +6,7 @@ Each record is copied on its way in, so no two parties ever hold the same one.
 from collections import defaultdict
 from typing import Any
 
-from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app import Array, Message, RecordDict
 
 
 def enclose(envelope: Message, label: str, records: RecordDict) -> None:
@@ -28,8 +28,15 @@ def enclosed(envelope: Message) -> dict[str, RecordDict]:
 def _copy(record: Any) -> Any:
     copy = record.copy()
     for name, value in record.items():
-        if isinstance(record, ArrayRecord):  # bytes cannot change, so the copies share them
-            copy[name] = Array(value.dtype, tuple(value.shape), value.stype, value.data)
-        elif isinstance(value, list):
+        if type(value) is list:
             copy[name] = list(value)
+        elif isinstance(value, Array):
+            copy[name] = _same_array(value)
+    return copy
+
+
+def _same_array(array: Array) -> Array:
+    """Bytes cannot change, so copies share them. The constructor's checks would take longer."""
+    copy = Array.__new__(Array)
+    vars(copy).update(dtype=array.dtype, shape=array.shape, stype=array.stype, data=array.data)
     return copy

@@ -1,15 +1,18 @@
 """The ClientApp of an engine's worker, which runs the user's ClientApp for many nodes."""
 
 import json
+import random
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from flwr.app import Context, Message, Metadata, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedlab.base.errors import InputError
 from fedlab.base.process import choose_device, tune_process
-from fedlab.base.randomness import seeded_globals
+from fedlab.base.randomness import key, seeded_globals
 from fedlab.protocol import wire
 from fedlab.protocol.engine import Store
 from fedlab.workloads.flower_app import Project
@@ -55,7 +58,8 @@ class Host:
         errors: list[list[Any] | None] = []
         raised = []
         parts = wire.reply(None, envelope)
-        with self._modules.active():
+        # The server may share this process, and gets its generators back as it left them.
+        with self._modules.active(), seeded_globals(self._settings["seed"], "clientapp"):
             for place, header in enumerate(headers):
                 metadata = Metadata(**header["metadata"])
                 message = Message(content=given[f"content{place}"], metadata=metadata)  # type: ignore[call-overload]
@@ -83,8 +87,8 @@ class Host:
         return Context(runtime.RUN_ID, node, node_config, state, dict(self._settings["app"]))
 
     def _call(self, message: Message, context: Context, number: int) -> Message:
-        with seeded_globals(self._settings["seed"], "message", context.node_id, number):
-            reply = self._app(message, context)
+        _seed_globals(self._settings["seed"], context.node_id, number)
+        reply = self._app(message, context)
         if not isinstance(reply, Message) or not reply.metadata.reply_to_message_id:
             raise TypeError(
                 f"the ClientApp's {message.metadata.message_type} function must return "
@@ -93,3 +97,12 @@ class Host:
         if context.run_config != self._settings["app"]:
             raise ValueError("Flower does not let a ClientApp change context.run_config")
         return reply
+
+
+def _seed_globals(seed: int, node: int, number: int) -> None:
+    """For a node's nth message. To save and restore the generators too would slow small clients."""
+    random.seed(key(seed, "message-python", node, number))
+    np.random.seed(divmod(key(seed, "message-numpy", node, number), 2**32))
+    torch.default_generator.manual_seed(key(seed, "message", node, number))
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(key(seed, "message", node, number))
