@@ -117,6 +117,8 @@ class LearningExperiment(Experiment):
     def open_server(self) -> ServerHalf:
         half = super().open_server()
         if not half.runs_training:
+            if self.model._start_path():
+                raise InputError(f"model.weights does not reach the models of {self.workload}.")
             how = "its rounds hold other work, whose duration is not known"
             check_compatible(
                 [*self.part_traits(), Traits("workload", {}, {Property.TIMED_ROUND: how})]

@@ -14,6 +14,7 @@ from fedlab.base.randomness import seeded_torch
 from fedlab.base.tensors import Tensors
 from fedlab.data.rows import Rows
 from fedlab.data.schema import Schema
+from fedlab.plugins import registry
 from fedlab.plugins.compatibility import Property
 from fedlab.plugins.settings import FilePath, Plugin
 
@@ -94,9 +95,10 @@ def _with_start(model: type[Model], key: str) -> Any:
     return create_model(model.__name__, __base__=Started, __module__=model.__module__, **field)
 
 
-def is_users(part: Plugin) -> bool:
+def is_users(part: Model | Strategy | Task) -> bool:
     """Whether a part comes from outside fedlab, so that no test of ours has tried it."""
-    return ":" in part.name or not type(part).__module__.startswith("fedlab.")
+    is_listed = part.name in registry.builtins(part.kind)
+    return not (is_listed and type(part).__module__.startswith("fedlab."))
 
 
 def image_shape(shape: Sequence[int], model: str) -> tuple[int, ...]:

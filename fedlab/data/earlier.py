@@ -45,7 +45,8 @@ def _same_rows(old: Schema, new: Schema) -> bool:
             return False
     moments = [(old.target_mean, new.target_mean), (old.target_scale, new.target_scale)]
     if old.scale or any(old.mean):  # release 1 took no moments of sparse rows
-        moments += [(old.mean, new.mean), (old.scale, new.scale)]
+        # It also scaled the ids that an embedding looks up.
+        moments += [(old.mean, new.mean), (old.scale, new.scale or old.scale)]
     close = (len(a) == len(b) and np.allclose(a, b, rtol=1e-6, atol=1e-9) for a, b in moments)
     return all(close) and (_same_classes(old, new) or _same_classes(new, old))
 

@@ -12,9 +12,12 @@ from scipy.sparse import csr_array, issparse
 from torch import Tensor
 
 from fedlab.base.errors import InputError
+from fedlab.protocol.workload import Node
 
 from .files import File
+from .rows import Rows
 from .schema import Schema
+from .sensitive import memberships
 from .source import DataSource
 from .spelling import recode
 from .table import DATES, Column, Table, as_categories, find_names
@@ -36,12 +39,43 @@ def read_inputs(
 
     They need no labels. `source` is the run's [data] table, which says how its files are written.
     """
+    return _encoded(_read(rows, _like(schema, schema.columns), source), schema, source, warn)
+
+
+def read_labelled(
+    path: str | PathLike[str], schema: Schema, source: DataSource, warn: Callable[[str], None]
+) -> Rows:
+    """The rows of a file that have their labels, encoded to score a trained model."""
+    if not schema.labels:
+        raise InputError("this run's rows did not come from a table or arrays. Leave out the file.")
+    if not Path(path).exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    file = File.model_validate(source._reader_settings() | {"name": "file", "path": str(path)})
+    classes = [Column(name, ()) for name in schema.labels if schema.task == "classification"]
+    like = _like(schema, [*schema.columns, *schema.sensitive, *classes])
+    table, node = file.read(Path(file.path), replace(like, task=schema.task)), Node({}, True)
+    # Arrays and folders of images name their labels themselves.
+    labels = table.labels if table.arrays is not None and table.labels else schema.labels
+    table = file._labelled(table, Path(file.path), node, labels)
+    for text in node.notes:
+        warn(text)
+    inputs = _encoded(replace(table, notes=[]), schema, source, warn)
+    return Rows(
+        inputs, schema.encode_targets(table), sensitive=memberships(table, schema.sensitive)
+    )
+
+
+def _like(schema: Schema, columns: list[Column]) -> Table:
     arrays = None if schema.columns else np.empty((0, *schema.shape))
-    like = Table(np.empty((0, len(schema.columns))), schema.columns, arrays=arrays)
-    table = _read(rows, like, source)
+    return Table(np.empty((0, len(columns))), columns, arrays=arrays)
+
+
+def _encoded(
+    table: Table, schema: Schema, source: DataSource | None, warn: Callable[[str], None]
+) -> Tensor | csr_array:
     notes = [*table.notes]
     if schema.columns:
-        table = _with_serial_dates(table.select(like.names), schema, notes)
+        table = _with_serial_dates(table.select([c.name for c in schema.columns]), schema, notes)
     elif table.arrays is None:  # pixels or features, as columns
         others = schema.labels + (source._ignored_columns() if source else [])
         table = replace(table.without([*filter(table.has, others)]), labels=[])

@@ -139,7 +139,8 @@ class TableSource(LimitedSource):
         if len(names) != clients.count:
             raise InputError(
                 f"clients.count is {clients.count}, but {table.source} has {len(names)} clients. "
-                f"Set clients.count={len(names)}."
+                f"A new run takes clients.count={len(names)}, and model.weights=RUN_FOLDER "
+                "if it should go on from an earlier run's model."
             )
         return self._partition(table, test, owners, dict(enumerate(names)), clients, seed, node)
 

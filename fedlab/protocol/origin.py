@@ -53,9 +53,11 @@ def resumed_experiment(
             )
     experiment = load_experiment(folder.config, overrides)
     if key := _changed(now, _flat(to_toml(experiment)), free):
+        keeps = "model" in written.parts() and not written.ruled_out(Property.LABELLED_ROWS)
+        how = f", with model.weights={folder.path} to go on from its model" if keeps else ""
         raise InputError(
             f"resume cannot change {key}, only {', '.join(written.adjustable)}. "
-            f"Start a new run from {folder.config} instead."
+            f"Start a new run from {folder.config} instead{how}."
         )
     return experiment
 

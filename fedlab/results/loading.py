@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedlab.base.errors import reading
 from fedlab.base.terminal import logger
@@ -46,6 +46,12 @@ class Results:
     def state_dict(self) -> dict[str, Tensor]:
         """The global model."""
         return RunFolder(self.folder).read_model()
+
+    def model(self, client: str | int | None = None) -> nn.Module:
+        """The trained module, with the encoding of its inputs. `client` picks a personal one."""
+        from .predictor import Trained
+
+        return Trained(self.folder).encoded(client)
 
     def frame(self) -> "DataFrame":
         """One row for each round, with its metrics and `elapsed_s`."""

@@ -16,6 +16,7 @@ from fedlab.protocol.config import load_experiment
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.workloads.bandit.saved import POLICY_FILE
 
+from .encoded import EncodedModel
 from .trained import TrainedModel
 
 if TYPE_CHECKING:
@@ -43,6 +44,10 @@ class Trained(TrainedModel):
         self.load(client)
         blocks = (torch.arange(inputs.shape[0]) if rows is None else rows).split(BLOCK_ROWS)
         return torch.cat([self.network(select(inputs, block)) for block in blocks])
+
+    def encoded(self, client: str | int | None) -> EncodedModel:
+        self.load(self.client_named(client))
+        return EncodedModel(self.network.caller, self.schema, self.experiment.data).eval()
 
     def client_named(self, name: str | int | None) -> int | None:
         """A client by its name or its number. None stands for the global model."""

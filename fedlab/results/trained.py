@@ -6,7 +6,7 @@ from functools import cached_property
 from fedlab.base.errors import reading
 from fedlab.clients.store import DiskStore
 from fedlab.clients.training.best_round import state_in
-from fedlab.core import InputError, LearningExperiment, Schema
+from fedlab.core import InputError, LearningExperiment, Schema, Tensors, Tree
 from fedlab.core.model import Network
 from fedlab.data.schema import SCHEMA_FILE
 from fedlab.protocol import checkpoint
@@ -21,7 +21,7 @@ class TrainedModel:
             raise InputError(f"the run in {run.path} diverged. Start a new one with a lower rate.")
         if run.read_summary().get("status") != "finished":
             raise InputError(f"the run in {run.path} is not finished. Run `fedlab resume` first.")
-        self._run, self._shared = run, run.read_model()
+        self.run, self._shared = run, run.read_model()
         with reading(run.path / SCHEMA_FILE):
             self.schema = Schema.load(run.path)
         self.network = Network(experiment.model, self.schema, experiment.strategy, experiment.seed)
@@ -32,27 +32,39 @@ class TrainedModel:
                 f"{run.model} does not fit the model that config.toml and {SCHEMA_FILE} describe. "
                 "One of the three was changed. Restore it."
             )
+        if experiment.model._start_path():  # frozen tensors then do not follow from the seed
+            self.network.start_from(self._shared)
 
     def load(self, client: int | None) -> None:
         """Put into `network` the global model, or the one that this client uses."""
-        personal = {}
-        if self.network.kept and client is not None and client in self._versions:
-            with closing(DiskStore(self._run.checkpoints)) as store:
-                try:
-                    state = store.get(client, self._versions[client])
-                except LostState as error:
-                    raise InputError(f"{store.path}: {error}. `fedlab resume` mends it.") from None
-            if best := self._run.read_summary()["metrics"].get("best_round"):
-                state = state_in(best, state)
-            personal = state.get("model", {})
-        self.network.load(self._shared | personal)
+        state = self.state_of(client) if self.network.kept and client is not None else None
+        self.network.load(self._shared | (state or {}).get("model", {}))
+
+    def state_of(self, client: int) -> Tree:
+        """What this client remembered in the round of the saved model, or None."""
+        if client not in self._last.versions:
+            return None
+        with closing(DiskStore(self.run.checkpoints)) as store:
+            try:
+                if not store.path.exists():  # opening it would create it
+                    raise LostState("it is missing")
+                state = store.get(client, self._last.versions[client])
+            except LostState as error:
+                raise InputError(f"{store.path}: {error}. `fedlab resume` mends it.") from None
+        best = self.run.read_summary()["metrics"].get("best_round")
+        return state_in(best, state) if best else state
+
+    def server_variables(self) -> Tensors:
+        """Those that go with the saved model."""
+        state = self._last.state
+        return state.get("best", state).get("server", Tensors())
 
     @cached_property
-    def _versions(self) -> dict[int, int]:
-        folder = self._run.checkpoints
-        if self._run.read_summary().get("engine") == "sites":
+    def _last(self) -> checkpoint.Checkpoint:
+        folder = self.run.checkpoints
+        if self.run.read_summary().get("engine") == "sites":
             raise InputError("the personal models of this run stay at its sites.")
         _, last = next(checkpoint.load_all(folder), (None, None))
-        if last is None or last.round != self._run.read_summary()["rounds"]:
+        if last is None or last.round != self.run.read_summary()["rounds"]:
             raise InputError(f"personal models are kept in {folder}, which is missing or damaged.")
-        return last.versions
+        return last

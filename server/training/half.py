@@ -43,6 +43,7 @@ from fedlab.protocol.updates import shapes_of
 from ..clock.devices import Devices
 from ..clock.rounds import ClockOption
 from ..training_round import LearningState, RoundOption, TrainingRound
+from .start import Start
 from .transforms import ServerTransforms
 
 L = TypeVar("L", bound=LearningExperiment)
@@ -57,16 +58,20 @@ class LearningServer(ServerHalf[L]):
     """For `Call.divide`, if clients hold different parts of the model."""
 
     _descriptions: Sequence[Tree] = ()
+    _first_notes: Sequence[str] = ()
 
     def agree(self, descriptions: list[Tree]) -> Tree:
         self._descriptions = descriptions
         experiment, self._nodes = self.experiment, len(descriptions)
-        schema = agree_on_schema([node["census"] for node in descriptions])
+        start = Start(experiment, agree_on_schema([node["census"] for node in descriptions]))
+        schema, self._first_notes = start.schema, start.notes
         agreed = {
             "schema": schema.to_tree(),
             "weight": sum(node["weight"] for node in descriptions),
             "testers": sorted(client for node in descriptions for client in node["testers"]),
         }
+        if start.weights:  # frozen and personal tensors reach the nodes in no other way
+            agreed["start"] = start.weights
         # A site that an earlier release described has one client, and so one weight.
         self._client_sizes = ClientSizes(
             agreed["weight"],
@@ -84,6 +89,13 @@ class LearningServer(ServerHalf[L]):
         self.schema = Schema.from_tree(agreed["schema"])
         experiment.train.check_rows(self.schema.rows // experiment.population)
         self.network = Network(experiment.model, self.schema, experiment.strategy, experiment.seed)
+        try:
+            if "start" in agreed:
+                self.network.start_from(agreed["start"])
+        except ValueError as error:
+            raise InputError(
+                f"model.weights does not fit the model: {error}. Use the [model] that it came from."
+            ) from None
         self._weight, self._testers = agreed["weight"], agreed["testers"]
         self._scene = Scene(experiment, self.schema, self.network)
         self._shapes = shapes_of(self._scene.like)
@@ -121,6 +133,8 @@ class LearningServer(ServerHalf[L]):
         self, state: Tree, federation: Federation, step: str, **extra: Tree
     ) -> tuple[Tree, Reply]:
         """One round of the strategy. The clients' `step` ends in `Learner.train`."""
+        for text in self._first_notes:
+            federation.note(text)
         strategy = self.experiment.strategy
         if federation.round == 1 and isinstance(notes := strategy.check(self.network.names), list):
             for text in notes:

@@ -116,7 +116,7 @@ def test_a_column_names_the_clients_and_their_count(frame, tmp_path):
     for client, name in enumerate(schema.client_names):
         own = pd.concat(parts(frame, held, schema, [client]))
         assert sorted(own.row) == frame.row[frame.site == name].tolist()
-    with pytest.raises(InputError, match=r"has 3 clients. Set clients.count=3"):
+    with pytest.raises(InputError, match=r"has 3 clients. A new run takes clients.count=3"):
         opened(data, {"column": "site", "count": 5})
 
 

@@ -1,0 +1,35 @@
+"""`fedlab evaluate`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .status import exit_status
+
+commands = typer.Typer()
+
+
+@commands.command()
+def evaluate(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finished supervised run.")],
+    file: Annotated[
+        Path | None, typer.Argument(help="Labelled rows. By default, the run's own test rows.")
+    ] = None,
+    client: Annotated[
+        str | None, typer.Option(help="Score this client's model, by name or number.")
+    ] = None,
+) -> None:
+    """Score a trained model without training, and print its metrics."""
+    with exit_status():
+        from fedlab.progress import printable, say
+        from fedlab.results import evaluation
+
+        def warn(text: str) -> None:
+            print(printable(f"Warning: {text}"), file=sys.stderr)
+
+        metrics, rows = evaluation.evaluate(folder, file, client, warn)
+        width = max(map(len, metrics))
+        lines = [f"{name:{width}}  {value:.6g}" for name, value in metrics.items()]
+        say("\n".join([f"{'rows':{width}}  {rows}", *lines]))

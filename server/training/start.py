@@ -1,0 +1,159 @@
+"""What a model starts from, and how its inputs must then be encoded."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fedlab.base.errors import reading
+from fedlab.core import InputError, LearningExperiment, Schema, Tensors, seeded_torch
+from fedlab.core.calling import LOOKUPS
+from fedlab.core.model import Network, is_users
+from fedlab.data.schema import SCHEMA_FILE
+from fedlab.data.spelling import places_among
+from fedlab.data.table import find_names
+from fedlab.protocol.run_folder import RunFolder
+
+_ALONE = "To take only its weights, name its model.safetensors."
+
+
+class Start:
+    """The schema to agree on, the weights of `model.weights`, and what the user should know."""
+
+    def __init__(self, experiment: LearningExperiment, schema: Schema) -> None:
+        self.schema, self.weights, self.notes = schema, Tensors(), list[str]()
+        self._experiment, named = experiment, experiment.model._start_path()
+        path = Path(named) if named else None
+        if path and path.is_dir():
+            self._follow(RunFolder(path))
+            return
+        if path:
+            self.weights = _read(path)
+        is_scaled = schema.scale or schema.sparse_scale
+        if is_scaled and experiment.has_labelled_rows and (path or is_users(experiment.model)):
+            self._check_scaling()
+
+    def _follow(self, run: RunFolder) -> None:
+        if not (run.path / SCHEMA_FILE).is_file():
+            raise InputError(
+                f"model.weights: {run.path} holds no finished run of a model. Finish it with "
+                "`fedlab resume`, or name a safetensors file."
+            )
+        with reading(run.path / SCHEMA_FILE):
+            saved, own = Schema.load(run.path), self.schema
+        if problem := _mismatch(saved, own):
+            raise InputError(f"model.weights: this data does not fit {run.path}: {problem}")
+        counts = [0] * len(saved.outputs) if own.class_counts else []
+        for place, count in zip(_output_places(saved, own), own.class_counts, strict=False):
+            counts[place] += count
+        self.weights = _read(run.model)
+        self.schema = replace(
+            saved,
+            rows=own.rows,
+            labels=own.labels,
+            class_counts=counts,
+            client_names=own.client_names,
+            sensitive=own.sensitive,
+        )
+        self.notes.append(f"The model starts from {run.path}, and rows are encoded as in that run.")
+        places = find_names([c.name for c in saved.columns], [c.name for c in own.columns])
+        for column, place in zip(saved.columns, places, strict=True):
+            if -1 in places_among(own.columns[place].categories or (), column.categories or ()):
+                self.notes.append(
+                    f"'{column.name}' has categories that the earlier run did not know. "
+                    "They count as missing."
+                )
+
+    def _check_scaling(self) -> None:
+        module = self._built(0)
+        if _reads_ids(module, self.schema.shape):
+            self.schema = replace(self.schema, scale=[], sparse_scale=[])
+            self.notes.append("The model looks its inputs up as ids, so they are not standardized.")
+        elif self.weights or _share_a_matrix(module, self._built(1)):
+            self.notes.append(
+                "The model brings its own weights, and its inputs are standardized. If it was "
+                "trained on the values as they are, set data.standardize=false."
+            )
+
+    def _built(self, seed: int) -> nn.Module:
+        experiment = self._experiment
+        return Network(experiment.model, self.schema, experiment.strategy, seed).module
+
+
+def _read(path: Path) -> Tensors:
+    if not path.is_file():
+        raise InputError(f"model.weights: {path} does not exist. Name a run folder or a file.")
+    try:
+        found = sorted(safetensors.torch.load(path.read_bytes()).items())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"model.weights: cannot read {path} as safetensors ({error}). "
+            "Save the weights with safetensors.torch.save_model."
+        ) from None
+    weights = Tensors(found).map(
+        lambda t: t.float() if t.is_floating_point() and t.itemsize < 4 else t
+    )
+    if not weights:
+        raise InputError(f"model.weights: {path} holds no tensors. Name another file.")
+    if broken := [name for name, tensor in weights.items() if tensor.isnan().any()]:
+        raise InputError(f"model.weights: '{broken[0]}' of {path} holds NaN. Name another file.")
+    return weights
+
+
+def _output_places(saved: Schema, own: Schema) -> list[int]:
+    match = places_among if own.task == "classification" else find_names
+    return [*match(own.outputs, saved.outputs)]
+
+
+def _mismatch(saved: Schema, own: Schema) -> str | None:
+    if saved.task != own.task:
+        return f"it is {own.task} data, and that run's was {saved.task}. Set data.task. {_ALONE}"
+    old, new = ([column.name for column in schema.columns] for schema in (saved, own))
+    places = find_names(old, new)
+    if -1 in places:
+        return f"it lacks the input '{old[places.index(-1)]}'. Add that column."
+    if extra := [name for place, name in enumerate(new) if place not in places]:
+        return f"that run had no input '{extra[0]}'. List it in data.ignore."
+    for column, place in zip(saved.columns, places, strict=True):
+        if column.categories is None and own.columns[place].categories is not None:
+            return f"'{column.name}' holds text, but held numbers in that run. Correct it."
+    if not old and saved.shape != own.shape:
+        return f"its rows have the shape {own.shape}, and that run's had {saved.shape}. {_ALONE}"
+    outputs = _output_places(saved, own)
+    if -1 in outputs:
+        return f"that run's model has no output for '{own.outputs[outputs.index(-1)]}'."
+    is_encoded = not (own.columns or own.mean)  # its targets are numbered already
+    if is_encoded and (saved.mean or outputs != [*range(len(outputs))]):
+        return f"it comes encoded, and not as that run encoded its rows. {_ALONE}"
+    if own.task != "classification" and len(outputs) < len(saved.outputs):
+        absent = next(name for at, name in enumerate(saved.outputs) if at not in outputs)
+        return f"it lacks the label '{absent}'. Set data.label."
+    return None
+
+
+@torch.no_grad()
+def _reads_ids(module: nn.Module, shape: tuple[int, ...]) -> bool:
+    """Whether an embedding's index follows the input: 1 where that is 1, and 2 where it is 2."""
+    layers = [layer for layer in module.modules() if isinstance(layer, LOOKUPS)]
+    seen: list[list[Tensor]] = []
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda _, inputs: seen[-1].extend(inputs[:1]))
+    for value in (0, 1, 2) if layers else ():
+        seen.append([])
+        with suppress(Exception), seeded_torch(0, "probe"):  # only the way to the layer matters
+            module.eval()(torch.full((2, *shape), float(value)))
+    return any(
+        a.shape == b.shape == c.shape and bool(((b - a == 1) & (c - b == 1)).any())
+        for a, b, c in zip(*seen, strict=False)
+    )
+
+
+def _share_a_matrix(one: nn.Module, other: nn.Module) -> bool:
+    """Weights that another seed does not change were loaded, unless they are a constant."""
+    return any(
+        a.ndim > 1 and torch.equal(a, b) and len(a.flatten()[:64].unique()) > 2
+        for a, b in zip(one.parameters(), other.parameters(), strict=False)
+    )
