@@ -190,6 +190,8 @@ def stacking_obstacle(
     node: Node,
 ) -> str | None:
     """Why two clients, one of them padded, do not get together what each gets alone."""
+    if any(isinstance(layer, LOOKUPS) and layer.sparse for layer in network.module.modules()):
+        return "the model has sparse gradients"
     shares = torch.tensor([[1 / 3, 1 / 3, 1 / 3], [1 / 2, 1 / 2, 0]])
     y = network.initial.only(network.parameters).stacked(2)
     try:

@@ -37,6 +37,9 @@ def _server_update(turn: Turn) -> Tensor:
     with seeded_torch(scene.experiment.seed, "fltrust", turn.round):
         for batch in _batches(len(targets), train, turn.generator("fltrust")):
             task.loss(network(inputs[batch]), targets[batch]).mean().backward()
+            for parameter in network.module.parameters():
+                if parameter.grad is not None and train.optimizer != "sparseadam":
+                    parameter.grad = parameter.grad.to_dense()  # weight decay takes no sparse one
             optimizer.step()
             optimizer.zero_grad()
     return as_vector(parameters_of(network.read(), scene) - turn.model)
