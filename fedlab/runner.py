@@ -21,7 +21,7 @@ from fedlab.protocol.run_folder import RunFolder
 from fedlab.protocol.updates import Metrics
 from fedlab.protocol.workload import Experiment
 from fedlab.report import ReportWriter
-from fedlab.report.trackers import Callback, TensorBoard
+from fedlab.report.trackers import Callback, trackers_of
 from fedlab.results.loading import Results, load
 from fedlab.server.app import server_app
 from fedlab.server.job import Job, Observer
@@ -123,7 +123,7 @@ def check_engine(engine: str, workers: int | None) -> None:
 
 
 def _observers(experiment: Experiment, display: Observer) -> list[Observer]:
-    return [ReportWriter(), *([TensorBoard()] if experiment.tensorboard else []), display]
+    return [ReportWriter(), *trackers_of(experiment), display]
 
 
 def _simulate(

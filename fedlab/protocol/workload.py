@@ -43,6 +43,7 @@ class Experiment(Plugin):
         "deadline_seconds",
         "quorum",
         "tensorboard",
+        "tracker",
         "device",
         "gpus_per_worker",
         "ray_address",
@@ -73,6 +74,8 @@ class Experiment(Plugin):
     """A Ray cluster for the ray engine to join. By default it starts its own."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, into the run folder."""
+    tracker: Literal["mlflow", "wandb", "none"] | None = None
+    """Also send the settings and metrics to MLflow, or to Weights & Biases."""
     threads: int = Field(1, ge=1, le=1024)
     """PyTorch threads in each process. More help only large models."""
 
@@ -245,6 +248,13 @@ class ServerHalf(ABC, Generic[E]):
     def scores(self, reply: Reply) -> Metrics:
         """The metrics in the reply to `evaluation`."""
         return reply.metrics
+
+    def round_zero(self, state: Tree, federation: Federation) -> dict[str, Any]:
+        """For the report: the first model's `scores`, and the `partition`. Its calls are read-only.
+
+        Real sites must not be asked anything. If it raises, the report goes without.
+        """
+        return {}
 
     def model(self, state: Tree) -> Mapping[str, Tensor]:
         """The content of model.safetensors."""

@@ -1,4 +1,4 @@
-"""Observers that pass a run's metrics on: to TensorBoard, or to a function."""
+"""Observers that pass a run's metrics on: to TensorBoard, MLflow or W&B, or to a function."""
 
 import warnings
 from collections.abc import Callable
@@ -10,6 +10,18 @@ from fedlab.protocol.run_folder import RunFolder
 from fedlab.protocol.updates import Metrics
 from fedlab.protocol.workload import Experiment
 from fedlab.server.job import Observer
+
+from .mlflow_tracker import MLflow
+from .wandb_tracker import WeightsAndBiases
+
+_SERVICES: dict[str | None, type[Observer]] = {"mlflow": MLflow, "wandb": WeightsAndBiases}
+
+
+def trackers_of(experiment: Experiment) -> list[Observer]:
+    """Refuses a tracker whose package is missing."""
+    found: list[Observer] = [TensorBoard()] if experiment.tensorboard else []
+    service = _SERVICES.get(experiment.tracker)
+    return [*found, service()] if service else found
 
 
 class TensorBoard(Observer):
