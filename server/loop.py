@@ -1,5 +1,6 @@
 """The round loop: `state, metrics = round(state, federation)`, with checkpoints around it."""
 
+import json
 import threading
 import time
 from contextlib import nullcontext, suppress
@@ -77,6 +78,8 @@ class Loop:
         write_atomically(self._folder.config, to_toml(self._experiment).encode())
         lines = self._folder.cut_metrics(max(self._now.round - 1, 0))
         self._latest = {name: value for line in lines for name, value in line.items()}
+        if not self._now.round:
+            self._write_round_zero()
         self._setup_s = time.perf_counter() - self._job.started
         self._summarize("interrupted")  # what stands if the process is killed
         for observer in self._job.observers:
@@ -109,6 +112,14 @@ class Loop:
                 self._summarize(status, reason)
                 for observer in self._job.observers:
                     observer.on_end(self._folder.path)
+
+    def _write_round_zero(self) -> None:
+        """Nothing of this federation is committed, so the rounds go as they would without it."""
+        before = replace(self._now, round=-1)
+        federation = RoundFederation(self._nodes, before, [], lambda text: None, None, self._job)
+        with suppress(Exception):  # if it matters, round 1 meets it too, and reports it
+            if found := self._half.round_zero(self._now.state, federation):
+                write_atomically(self._folder.round_zero, json.dumps(found).encode())
 
     def _play(self) -> None:
         due = time.perf_counter() + self._pause

@@ -71,7 +71,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         self._scorer = Scorer(self._task, self.experiment.metrics, schema)
         penalty = self.experiment.penalty
         self._penalty = penalty.fitted(schema, self._task) if penalty else None
-        self._outputs = len(schema.outputs)
+        self._kind, self._outputs = schema.task, len(schema.outputs)
         experiment, node, task = self.experiment, self.node, self._task
         # With both functions of the user's, fedlab itself never calls the model.
         is_called = not (experiment.train.function and experiment.evaluation.function)
@@ -136,6 +136,22 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         pool = self._training_rows([client.id])
         loss = self._learner.training_loss(request_of(client), client.id, pool)
         return Update({}, float(pool.sizes[0]), {"loss": loss})
+
+    @step
+    def class_counts(self, client: Client) -> Update:
+        """Its training rows by class or label, for the report of a simulation."""
+        if not self.node.simulated:
+            raise InputError("a real site tells its counts only in its census.")
+        if not self._has_rows(client):
+            return Update(weight=0)
+        pool, counts = self._data.train([client.id]), []
+        if not pool.rows.collated:  # such rows have their targets only once they are read
+            targets = pool.rows.targets[torch.from_numpy(pool.row_numbers())]
+            if self._kind == "classification" and targets.ndim == 1:
+                counts = targets.bincount(minlength=self._outputs).tolist()
+            elif self._kind == "multilabel":
+                counts = targets.sum(0).tolist()
+        return Update({}, float(pool.sizes[0]), {str(k): float(n) for k, n in enumerate(counts)})
 
     @shard_step
     def evaluate(self, request: Request) -> Iterator[StackedUpdates | Dropped]:

@@ -43,6 +43,20 @@ class _Summary(BaseModel, strict=True, defer_build=True):
     versions: dict[str, str]
 
 
+class _Partition(BaseModel, strict=True, defer_build=True):
+    population: int
+    clients: list[str]
+    rows: list[int]
+    all_classes: int
+    classes: list[str]
+    counts: list[list[int]]
+
+
+class _RoundZero(BaseModel, strict=True, defer_build=True):
+    scores: dict[str, float] = {}
+    partition: _Partition | None = None
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = resolved(path)
@@ -53,6 +67,7 @@ class RunFolder:
         self.model = self.path / "model.safetensors"
         self.checkpoints = self.path / "checkpoint"
         self.report = self.path / "report.html"
+        self.round_zero = self.path / "round-0.json"
         self.sites = self.path / "sites.json"  # only a run on real machines has it
         self._created = False
 
@@ -150,6 +165,13 @@ class RunFolder:
             summary = json.loads(self.summary.read_bytes())
         return summary if isinstance(summary, dict) else {}
 
+    def read_round_zero(self) -> dict[str, Any]:
+        """Empty if it is missing or damaged. Only reports need it."""
+        with suppress(OSError, ValueError):
+            found = _RoundZero.model_validate_json(self.round_zero.read_bytes())
+            return found.model_dump(exclude_none=True)
+        return {}
+
     def append_metrics(self, line: Mapping[str, float], elapsed_s: float) -> None:
         # Times have a file of their own, so that metrics.jsonl repeats byte for byte.
         time_line = {"round": line["round"], "elapsed_s": round(elapsed_s, 6)}
@@ -198,6 +220,7 @@ class RunFolder:
             self.model,
             self.checkpoints,
             self.report,
+            self.round_zero,
             self.sites,
         ]
 

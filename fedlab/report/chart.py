@@ -114,6 +114,44 @@ def heat_chart(cells: Mapping[str, Mapping[str, float | None]], x_label: str, ti
     return _framed("".join(parts), math.ceil(bottom + BOTTOM), title)
 
 
+def holdings_chart(
+    clients: Sequence[str],
+    rows: Sequence[int],
+    classes: Sequence[str],
+    counts: Sequence[Sequence[int]],
+) -> str:
+    """A line for each client: its rows by class, shaded by their share, and a bar for all."""
+    left = 10 + CHARACTER_WIDTH * max(len(_cut(name, 130)) for name in ["client", *clients])
+    width, height = min(620 / max(len(classes), 1), 84), 20 if len(clients) <= 20 else 14
+    bars, step = left + width * len(classes) + 12, math.ceil(28 / width)
+    parts = [_text(left - 6, 12, "client", "end"), _text(bars, 12, "rows", "start")]
+    parts += [
+        _text(left + width * (index + 0.5), 12, _cut(classes[index], width * step))
+        for index in range(0, len(classes), step)
+    ]
+    for place, (client, size, own) in enumerate(zip(clients, rows, counts, strict=False)):
+        y = 20 + height * place
+        baseline, length = y + height / 2 + 3.5, 200 * size / max(*rows, 1)
+        parts.append(_text(left - 6, baseline, _cut(client, 130), "end"))
+        for index, (name, count) in enumerate(zip(classes, own, strict=False)):
+            if not count:
+                continue
+            x, share = left + width * index, count / max(size, count)
+            parts.append(
+                f'<rect x="{x:.1f}" y="{y}" width="{width - 1:.1f}" height="{height - 1}" '
+                f'fill="{colour(0)}" opacity="{0.08 + 0.67 * share:.2f}">'
+                f"<title>{escape(client)}, {escape(name)}: {count:,}</title></rect>"
+            )
+            if CHARACTER_WIDTH * len(f"{count:,}") < width - 2:
+                parts.append(f'<g class="cell">{_text(x + width / 2, baseline, f"{count:,}")}</g>')
+        parts.append(
+            f'<rect x="{bars:.1f}" y="{y + 2}" width="{length:.1f}" height="{height - 5}" '
+            f'fill="{colour(7)}"/>{_text(bars + length + 5, baseline, f"{size:,}", "start")}'
+        )
+    box = f"0 0 1060 {24 + height * len(clients)}"
+    return f'<svg viewBox="{box}" role="img" aria-label="partition">{"".join(parts)}</svg>'
+
+
 def heat_range(cells: Mapping[str, Mapping[str, float | None]]) -> tuple[float, float]:
     values = [value for row in cells.values() for value in row.values() if value is not None]
     return min(values), max(values)

@@ -8,6 +8,7 @@ from fedlab.protocol.run_folder import write_atomically
 
 from .chart import line_chart, spread_chart
 from .series import AXES, Groups, curves, is_plotted, spreads
+from .tables import marked
 
 STYLE = """
 :root { color-scheme: light dark; --soft: #8883; --dim: #777f8c; }
@@ -26,6 +27,7 @@ polyline { fill: none; stroke-width: 2; stroke-linejoin: round; } polygon { opac
 .legend { position: sticky; top: 0; background: Canvas; padding: .5rem 0;
   display: flex; flex-wrap: wrap; gap: 0 1.5rem; } .legend svg { margin: 0 .4rem .1rem 0; }
 .scroll { overflow-x: auto; } .scroll > .wide { white-space: nowrap; font-size: 14px; }
+.wide th { white-space: normal; vertical-align: bottom; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 td, th { padding: .25rem .5rem; border-bottom: 1px solid var(--soft); text-align: left; }
 td + td, th + th { text-align: right; } li, .error { white-space: pre-wrap; }
@@ -33,12 +35,14 @@ td + td, th + th { text-align: right; } li, .error { white-space: pre-wrap; }
 """
 
 
-def write_page(path: Path, title: str, subtitle: str, body: str) -> None:
+def write_page(path: Path, title: str, subtitle: str, body: str, live: bool = False) -> None:
+    """A `live` page reloads itself."""
+    refresh = '<meta http-equiv="refresh" content="5">' if live else ""
     page = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>{escape(title)}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<style>{STYLE}</style></head><body>
+{refresh}<style>{STYLE}</style></head><body>
 <h1>{escape(title)}</h1>{remark(subtitle)}
 {body}
 </body></html>
@@ -52,7 +56,8 @@ def remark(text: str) -> str:
 
 def table(heading: str, rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> str:
     def line(cells: Sequence[str], tag: str) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+        texts = (marked(cell, escape(cell), "<b>{}</b>") for cell in cells)
+        return f"<tr>{''.join(f'<{tag}>{text}</{tag}>' for text in texts)}</tr>"
 
     body = "".join(line(row, "td") for row in rows)
     opening = f'<table class="wide">{line(header, "th")}' if header else "<table>"

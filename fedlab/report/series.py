@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8
 DASHES = ((), (4, 2), (1, 1.5), (5, 1.5, 1, 1.5))
 
 _SIMULATED = "simulated_seconds"
-_COUNTERS = {"steps", "interactions", "events", "best_round", "member_rounds", _SIMULATED}
+COUNTERS = {"steps", "interactions", "events", "best_round", "member_rounds", _SIMULATED}
 _BYTE_UNITS = ("bytes", "kB", "MB", "GB", "TB")
 
 Groups = Mapping[str, Sequence[Results]]
@@ -53,7 +54,7 @@ def dashes(style: int) -> tuple[float, ...]:
 
 def is_plotted(metric: str) -> bool:
     is_bound = metric.endswith(("_low", "_high"))  # of an interval, which has a figure of its own
-    return not (metric in _COUNTERS or is_bound or metric.startswith("client_mean_"))
+    return not (metric in COUNTERS or is_bound or metric.startswith("client_mean_"))
 
 
 def curves(groups: Groups, metric: str, axis: str) -> tuple[list[Curve], str]:
@@ -91,7 +92,12 @@ def spreads(groups: Groups, metric: str) -> list[Spread]:
     ]
 
 
-def _points(run: Results, metric: str, axis: str, stepped: bool) -> dict[float, tuple[float, ...]]:
+def played_lines(history: Sequence[dict[str, float]]) -> list[dict[str, float]]:
+    """After early stopping the last line scores the best round's model, and is left out."""
+    return [line for line in history if line.get("best_round", line["round"]) == line["round"]]
+
+
+def _points(run: Results, metric: str, axis: str, stepped: bool) -> Mapping[float, Any]:
     def across(line: Mapping[str, float]) -> float:
         if axis == "time":
             return run.elapsed_s.get(line["round"], math.nan)
@@ -101,7 +107,9 @@ def _points(run: Results, metric: str, axis: str, stepped: bool) -> dict[float, 
             return line.get("bytes_up", math.nan) + line.get("bytes_down", math.nan)
         return line.get("steps" if stepped else "round", math.nan)
 
-    # After early stopping the last line scores the best round's model, and is no part of a curve.
-    lines = (line for line in run.history if line.get("best_round", line["round"]) == line["round"])
+    lines = played_lines(run.history)
     pairs = {line["round"]: (across(line), line.get(metric, math.nan)) for line in lines}
-    return {round: pair for round, pair in pairs.items() if all(map(math.isfinite, pair))}
+    points = {round: pair for round, pair in pairs.items() if all(map(math.isfinite, pair))}
+    if points and math.isfinite(first := run.round_zero.get(metric, math.nan)):
+        points[0] = 0.0, first
+    return points

@@ -14,6 +14,8 @@ Cells = Sequence[Sequence[str]]
 """The header, then the rows."""
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+# An underscore inside a word marks nothing up, and is common in the names of metrics.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$:@]|(?<![^\W_])_|_(?![^\W_])")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -27,11 +29,24 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }
 
 
-def write_tables(stem: Path, records: Sequence[Mapping[str, Any]], cells: Cells) -> None:
+class Bold(str):
+    """A cell that stands out. It is a type, so that no name can pass for the mark."""
+
+
+def marked(cell: str, text: str, form: str) -> str:
+    """`text` is the cell, escaped already. If the cell is bold, it goes into the form's {}."""
+    return form.replace("{}", text) if isinstance(cell, Bold) else text
+
+
+def write_tables(
+    stem: Path, records: Sequence[Mapping[str, Any]], cells: Cells, remarks: Sequence[str] = ()
+) -> None:
     """The CSV holds every number in full, and the others the rounded `cells`."""
     columns = list(dict.fromkeys(key for record in records for key in record))
     values = ([record.get(key) for key in columns] for record in records)
     texts = {"csv": to_csv([columns, *values]), "md": to_markdown(cells), "tex": to_latex(cells)}
+    texts["md"] += "".join(f"\n{_markdown(remark)}\n" for remark in remarks)
+    texts["tex"] += "".join(f"% {_one_line(remark)}\n" for remark in remarks)
     for suffix, text in texts.items():
         write_atomically(stem.with_suffix(f".{suffix}"), text.encode(errors="replace"))
 
@@ -43,16 +58,17 @@ def to_csv(rows: Iterable[Iterable[Any]]) -> str:
 
 
 def to_markdown(cells: Cells) -> str:
-    # An underscore inside a word marks nothing up, and is common in the names of metrics.
-    special = re.compile(r"[\\`*\[\]<>|&~$:@]|(?<![^\W_])_|_(?![^\W_])")
-    header, *rows = ([special.sub(r"\\\g<0>", _one_line(c)) for c in row] for row in cells)
+    header, *rows = ([marked(c, _markdown(c), "**{}**") for c in row] for row in cells)
     rule = [":--", *["--:"] * (len(header) - 1)]
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
 def to_latex(cells: Cells) -> str:
     escapes = str.maketrans(_LATEX)
-    header, *rows = (" & ".join(_one_line(c).translate(escapes) for c in row) for row in cells)
+    header, *rows = (
+        " & ".join(marked(c, _one_line(c).translate(escapes), r"\textbf{{}}") for c in row)
+        for row in cells
+    )
     lines = [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{tabular}{l" + "r" * (len(cells[0]) - 1) + "}",
@@ -66,13 +82,20 @@ def to_latex(cells: Cells) -> str:
     return "\n".join(lines) + "\n"
 
 
-def to_text(cells: Cells) -> str:
-    shown = [[printable(_one_line(cell)) for cell in row] for row in cells]
+def to_text(cells: Cells, terminal: bool = False) -> str:
+    """Only a terminal shows bold. Elsewhere a star leads the cell."""
+    star, bold = ("{}", "\x1b[1m{}\x1b[0m") if terminal else ("*{}", "{}")
+    shown = [[marked(c, printable(_one_line(c)), star) for c in row] for row in cells]
     first, *widths = (max(map(len, column)) for column in zip(*shown, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip()
-        for name, *rest in shown
-    )
+    lines = []
+    for row, (name, *rest) in zip(cells, shown, strict=True):
+        padded = zip(row[1:], map(str.rjust, rest, widths), strict=True)
+        lines.append("  ".join([name.ljust(first), *(marked(*pair, bold) for pair in padded)]))
+    return "\n".join(map(str.rstrip, lines))
+
+
+def _markdown(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", _one_line(text))
 
 
 def _one_line(text: str) -> str:

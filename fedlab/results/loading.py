@@ -37,6 +37,8 @@ class Results:
     """Each client's final scores, if the workload gives them."""
     plots: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """The figures of the experiment's `metrics`, as numbers."""
+    round_zero: dict[str, float] = field(default_factory=dict, repr=False)
+    """The scores of the model before any training. Only a simulation has them."""
 
     def caveat(self, metric: str) -> str:
         """What must be said beside this metric, in brackets, or an empty text."""
@@ -83,7 +85,10 @@ def load(folder: str | PathLike[str]) -> Results:
     for path, lines in ((run.metrics, history), (run.times, times)):
         if status == "finished" and len(lines) < summary["rounds"]:
             logger.warning("%s has only %d of %d rounds.", path, len(lines), summary["rounds"])
-    return Results(run.path, status, metrics, history, summary, config, times, clients, plots)
+    first = run.read_round_zero().get("scores", {})
+    return Results(
+        run.path, status, metrics, history, summary, config, times, clients, plots, first
+    )
 
 
 def _read_records(path: Path, keys: set[str]) -> list[dict[str, Any]]:

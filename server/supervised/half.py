@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +29,7 @@ from fedlab.workloads.supervised.scorer import Scorer
 
 from ..training.half import LearningServer, released
 from ..training_round import LearningState
+from . import partition
 from .plateau import stepped
 
 MAX_SCORED_CLIENTS = 1000
@@ -41,11 +42,13 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
     """
 
     _central_test = False
+    _censuses: Sequence[Tree] = ()
 
     def agree(self, descriptions: list[Tree]) -> Tree:
         validators = sorted(client for node in descriptions for client in node["validators"])
         # Not part of what is agreed, which a resumed run must find unchanged.
         self._central_test = any(node.get("central_test") for node in descriptions)
+        self._censuses = [node["census"] for node in descriptions]
         return super().agree(descriptions) | {"validators": validators}
 
     def prepare(self, agreed: Tree) -> None:
@@ -108,6 +111,18 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
             return scores
         by_client = ("client_mean_test_", "client_mean_global_test_")
         return {name: value for name, value in scores.items() if not name.startswith(by_client)}
+
+    def round_zero(self, state: Tree, federation: Federation) -> dict[str, Tree]:
+        found, population = super().round_zero(state, federation), self.experiment.population
+        if not self.experiment.may_tally:  # exact counts would undo the noise or the masks
+            return found
+        if federation.simulated:
+            holdings = partition.asked(federation, population)
+        else:
+            holdings = partition.already_told(self._censuses, self.schema)
+        if holdings:
+            found["partition"] = partition.to_tree(holdings, self.schema, population)
+        return found
 
     def model(self, state: Tree) -> Mapping[str, Tensor]:
         return super().model(state.get("best", state))

@@ -179,6 +179,12 @@ class LearningServer(ServerHalf[L]):
             {name: total / len(reply.accepted) for name, total in found.client_means.items()},
         ).to_metrics()
 
+    def round_zero(self, state: Tree, federation: Federation) -> dict[str, Tree]:
+        if not (federation.simulated and (call := self.evaluation(state))):
+            return {}
+        reply = federation.call(replace(call, quorum=0, read_only=True))
+        return {"scores": self.scores(reply)} if reply.weight and not reply.dropped else {}
+
     def model(self, state: Tree) -> Mapping[str, Tensor]:
         return self.network.state_dict(released(state))
 

@@ -171,6 +171,9 @@ def test_a_client_gets_and_sends_only_its_part_in_one_exchange(run, messages):
         request["body"]["calls"] for request, _ in messages if "calls" in (request["body"] or {})
     ]
     for call in itertools.chain(*exchanges):
+        if call["step"] == "class_counts":
+            assert call["payload"] is None
+            continue
         sent = {name: tensor.shape for name, tensor in call["payload"]["model"].items()}
         assert all(sent == shapes[client % 3] for client in call["clients"])
     assert sum(any(call["step"] == "train" for call in calls) for calls in exchanges) == 2 * 2

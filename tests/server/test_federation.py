@@ -134,7 +134,8 @@ def test_a_round_is_one_exchange_with_its_evaluation(run, messages):
     results = run(SMALL, "rounds=5", *plain)
     exchanges = [request["body"] for request, _ in messages[2:]]  # after describe and prepare
     steps = [[call["step"] for call in body["calls"]] for body in exchanges]
-    assert steps == [["train"], *[["evaluate", "train"]] * 4, ["evaluate"]]
+    assert steps[:2] == [["evaluate"], ["class_counts"]]  # round 0, for the report
+    assert steps[2:] == [["train"], *[["evaluate", "train"]] * 4, ["evaluate"]]
     shorter = run(SMALL, "rounds=2", *plain)
     assert results.history[1] == shorter.history[1]  # a line scores the model after its own round
 

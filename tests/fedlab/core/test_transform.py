@@ -83,7 +83,7 @@ def test_a_wire_form_is_counted_and_decoded(run):
 
 def test_a_node_with_one_client_sends_the_wire_form(run, messages):
     result = run(SMALL, {"compression.name": Half, "clients.per_round": 1, "rounds": 1})
-    (answer,) = [r["body"][0] for _, r in messages if isinstance(r["body"], list)][:1]
+    answer = [r["body"][0] for _, r in messages if isinstance(r["body"], list)][2]  # after round 0
     (update,) = answer["each"].values()
     assert not answer["total"]
     assert size_in_bytes(update["values"]) == result.summary["bytes_up"] == 2 * 53

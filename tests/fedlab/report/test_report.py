@@ -51,7 +51,9 @@ def test_the_report_has_its_files_and_the_table_its_numbers(study):
 
 def test_curves_and_bands_are_what_pandas_makes_of_the_frame(study):
     groups = {variant.label: variant.runs for variant in study.variants}
-    rounds = study.frame().query("label == 'scaffold'").groupby("round")
+    start = dict.fromkeys(["round", "elapsed_s", "bytes_up", "bytes_down"], 0)
+    first = pd.DataFrame(start | run.round_zero for run in groups["scaffold"])
+    rounds = pd.concat([first, study.frame().query("label == 'scaffold'")]).groupby("round")
     means = rounds.mean(numeric_only=True)
     kilobytes = (means.bytes_up + means.bytes_down) / 1000
     for axis, x in {"rounds": means.index, "time": means.elapsed_s, "bytes": kilobytes}.items():

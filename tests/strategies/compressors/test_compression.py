@@ -98,7 +98,7 @@ def test_zeros_scalars_and_denormals_stay_finite(name, x):
 @pytest.mark.parametrize("name", NAMES)
 def test_bytes_up_is_what_a_lone_clients_node_sent(run, messages, name):
     result = run(SMALL, {"compression.name": name, "clients.per_round": 1, "rounds": 1})
-    answer = next(r["body"][0] for _, r in messages if isinstance(r["body"], list))
+    answer = [r["body"][0] for _, r in messages if isinstance(r["body"], list)][2]  # after round 0
     (update,) = answer["each"].values()
     assert not answer["total"]
     assert size_in_bytes(update["values"]) == result.summary["bytes_up"] < 4 * 53 / 4
