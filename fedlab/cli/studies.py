@@ -1,7 +1,8 @@
 """`fedlab sweep`, `fedlab report` and `fedlab compare`."""
 
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -68,6 +69,19 @@ def report(
     out: Annotated[
         Path | None, typer.Option(help="By default report/, inside DIR if there is only one.")
     ] = None,
+    rows: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Pivot: a row for each value of this setting.")
+    ] = None,
+    columns: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Pivot: a column for each value of this one.")
+    ] = None,
+    last: Annotated[
+        int | None, typer.Option(metavar="N", help="Average the scores of the last N rounds.")
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="METRIC=VALUE", help="Add the rounds and bytes to reach this score."),
+    ] = None,
 ) -> None:
     """Compare runs: a page, a table as CSV, Markdown and LaTeX, and figures as PNG and PDF."""
     with exit_status():
@@ -75,10 +89,11 @@ def report(
         from fedlab.studies.study import load_study
 
         study = load_study(*folders)
-        page = study.report(out, metric or ())
+        shape: dict[str, Any] = {"rows": rows, "columns": columns, "last": last, "target": target}
+        page = study.report(out, metric or (), **shape)
         for problem in study.problems():
             say(f"Left out: {problem}")
-        _show(study, page, metric or [])
+        _show(study, page, metric or [], **shape)
 
 
 @commands.command()
@@ -105,8 +120,11 @@ def compare(
         say(f"\n{found}\nReport: {found.page}")
 
 
-def _show(study: "Study", page: Path, metrics: list[str]) -> None:
+def _show(study: "Study", page: Path, metrics: list[str], **shape: Any) -> None:
     from fedlab.progress import say
     from fedlab.report.tables import to_text
+    from fedlab.studies.main_table import main_table
 
-    say(f"\n{to_text(study.cells(metrics))}\n\nReport: {page}\nTables and figures are beside it.")
+    table = main_table(study, metrics, **shape)
+    print(f"\n{to_text(table.cells, terminal=sys.stdout.isatty())}\n")
+    say("\n".join([*table.remarks, f"Report: {page}", "Tables and figures are beside it."]))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from fedlab.core import InputError, suggest
+from fedlab.core import InputError
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.report.chart import swatch
 from fedlab.report.figures import write_figures
@@ -14,15 +14,14 @@ from fedlab.report.markup import bullets, charts, remark, spread_charts, table, 
 from fedlab.report.overview import common_data_section
 from fedlab.report.tables import write_tables
 
-from .variants import COSTS, Variants
+from .main_table import MainTable
+from .variants import Variants
 
 
-def write_comparison(study: Variants, folder: Path, metrics: Sequence[str]) -> Path:
+def write_comparison(
+    study: Variants, folder: Path, metrics: Sequence[str], main: MainTable
+) -> Path:
     known = study.metric_names()
-    for metric in metrics:
-        if metric not in (*known, *COSTS):
-            hint = suggest(metric, [*known, *COSTS])
-            raise InputError(f"no finished run has the metric '{metric}'. {hint}")
     if not known:
         raise InputError(f"no run has finished with a metric. {' '.join(study.problems()[:1])}")
     prepare_folder(folder)
@@ -31,15 +30,16 @@ def write_comparison(study: Variants, folder: Path, metrics: Sequence[str]) -> P
     leading, ordered = scores or known[:1], list(dict.fromkeys([*scores, *known]))
     for metric in leading:
         write_figures(groups, metric, folder / re.sub(r"[^\w-]", "_", metric)[:100])
-    header, *rows = cells = study.cells(metrics)
-    write_tables(folder / "table", study.records(), cells)
+    header, *rows = main.cells
+    write_tables(folder / "table", main.records, main.cells, main.remarks)
     legend = "".join(
         f"<span>{swatch(style)}{escape(label)}</span>"
         for style, (label, runs) in enumerate(groups.items())
         if runs
     )
     body = f"""
-{table("Final metrics", rows, header)}
+{table("Results" if main.remarks else "Final metrics", rows, header)}
+{remark(" ".join(main.remarks)) if main.remarks else ""}
 {bullets("Left out", study.problems())}
 <h2>Curves</h2>{remark("Over the rounds that all seeds have played.")}
 <div><div class="legend">{legend}</div>{charts(groups, ordered, len(leading))}</div>

@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedlab.base.errors import reading
 from fedlab.base.paths import resolved
@@ -16,6 +16,9 @@ from fedlab.results.loading import load
 
 from .variants import Variants
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 INPUTS_FILE = "inputs.json"
 MAX_DEPTH = 3
 
@@ -23,14 +26,44 @@ MAX_DEPTH = 3
 class Study(Variants):
     """Made by `sweep` and `load_study`."""
 
-    def report(
-        self, out: str | os.PathLike[str] | None = None, metrics: Sequence[str] = ()
-    ) -> Path:
-        """Write the page, the tables and the figures, and return the page's path."""
-        from .comparison import write_comparison
+    def table(
+        self,
+        metrics: Sequence[str] = (),
+        *,
+        rows: str | None = None,
+        columns: str | None = None,
+        last: int | None = None,
+        target: str | Mapping[str, float] | None = None,
+    ) -> "DataFrame":
+        """One row for each variant: the mean and `_std` of each final metric over its seeds.
 
+        `rows` and `columns` name settings by which to pivot `metrics`, in percent. `last`
+        averages that many rounds. `target`, such as "test_accuracy=0.8", adds its rounds and bytes.
+        """
+        from pandas import DataFrame
+
+        from .main_table import main_table
+
+        return DataFrame(main_table(self, metrics, rows, columns, last, target).records)
+
+    def report(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        metrics: Sequence[str] = (),
+        *,
+        rows: str | None = None,
+        columns: str | None = None,
+        last: int | None = None,
+        target: str | Mapping[str, float] | None = None,
+    ) -> Path:
+        """Write the page, the `table` and the figures, and return the page's path."""
+        from .comparison import write_comparison
+        from .main_table import main_table
+
+        metrics = [metrics] if isinstance(metrics, str) else metrics
+        main = main_table(self, metrics, rows, columns, last, target)
         folder = resolved(out) if out else self.folder / "report"
-        return write_comparison(self, folder, [metrics] if isinstance(metrics, str) else metrics)
+        return write_comparison(self, folder, metrics, main)
 
 
 def load_study(*folders: str | os.PathLike[str]) -> Study:

@@ -16,7 +16,8 @@ from fedlab.results.loading import Results
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_WITHOUT_EFFECT = {"seed", "checkpoint_seconds", "state_memory_mb", "tensorboard", "ray_address"}
+_WITHOUT_EFFECT = {"seed", "checkpoint_seconds", "state_memory_mb", "ray_address"}
+_WITHOUT_EFFECT |= {"tensorboard", "tracker"}
 COSTS = ("rounds", "rounds_s", "bytes_up", "bytes_down", "client_updates")
 _NAMING = ("workload", "strategy.name", "model.name", "data.name", "clients.partition")
 _ALSO_LEADING = ("test_auroc", "test_f1", "test_rmse", "epsilon")
@@ -35,13 +36,13 @@ class Variant:
 
     def final(self, metric: str) -> tuple[float, float]:
         """The mean and sample standard deviation over finished seeds, or NaN if one lacks it."""
-        values = [_finals(run).get(metric, math.nan) for run in self.finished]
+        values = [finals(run).get(metric, math.nan) for run in self.finished]
         if not values or not all(map(math.isfinite, values)):
             return math.nan, math.nan
         return statistics.fmean(values), statistics.stdev(values) if values[1:] else math.nan
 
     def cell(self, metric: str) -> str:
-        text = _rounded(*self.final(metric), counted=metric in COSTS and metric != "rounds_s")
+        text = rounded(*self.final(metric), counted=metric in COSTS and metric != "rounds_s")
         return text and text + self.finished[0].caveat(metric)
 
 
@@ -55,7 +56,7 @@ class Variants:
         self._differing = [
             key
             for key in dict.fromkeys(key for settings in everything for key in settings)
-            if len({_text(settings.get(key)) for settings in everything}) > 1
+            if len({setting_text(settings.get(key)) for settings in everything}) > 1
         ]
         self._swept = swept
         self._label()
@@ -75,12 +76,6 @@ class Variants:
             for run in variant.runs
             for line in run.timed_history()
         )
-
-    def table(self) -> "DataFrame":
-        """One row for each variant: the mean and `_std` of each final metric over its seeds."""
-        from pandas import DataFrame
-
-        return DataFrame(self.records())
 
     def metric_names(self) -> list[str]:
         """The final metrics, the workload's headline first."""
@@ -111,14 +106,24 @@ class Variants:
             rows.append([variant.label, seeds, *map(variant.cell, names)])
         return rows
 
+    def differing_keys(self) -> list[str]:
+        """Those that best name a variant come first."""
+        return sorted(self._differing, key=lambda k: (k not in _NAMING, k not in self._swept))
+
     def differences(self) -> list[list[str]]:
         keys = self._differing
-        rows = ([v.label, *(_text(v.settings.get(key)) for key in keys)] for v in self.variants)
+        rows = (
+            [v.label, *(setting_text(v.settings.get(key)) for key in keys)] for v in self.variants
+        )
         return [["", *keys], *rows]
 
     def common_settings(self) -> dict[str, str]:
         settings = self.variants[0].settings
-        return {key: _text(value) for key, value in settings.items() if key not in self._differing}
+        return {
+            key: setting_text(value)
+            for key, value in settings.items()
+            if key not in self._differing
+        }
 
     def problems(self) -> list[str]:
         """A sentence for each run that did not finish, and so is in no mean."""
@@ -138,7 +143,7 @@ class Variants:
 
     def _heading(self, variant: Variant) -> dict[str, Any]:
         values = {key: variant.settings.get(key) for key in self._differing}
-        plain = {key: _text(v) if isinstance(v, list) else v for key, v in values.items()}
+        plain = {key: setting_text(v) if isinstance(v, list) else v for key, v in values.items()}
         # `rounds` is also a result, which early stopping makes another number.
         return {"label": variant.label} | {k: v for k, v in plain.items() if k != "rounds"}
 
@@ -146,15 +151,17 @@ class Variants:
         """By the fewest keys that tell the variants apart: a name implies its own settings."""
 
         def distinct(keys: Iterable[str]) -> int:
-            return len({tuple(_text(v.settings.get(k)) for k in keys) for v in self.variants})
+            return len(
+                {tuple(setting_text(v.settings.get(k)) for k in keys) for v in self.variants}
+            )
 
         keys: list[str] = []
-        for key in sorted(self._differing, key=lambda k: (k not in _NAMING, k not in self._swept)):
+        for key in self.differing_keys():
             if key in self._swept or distinct([*keys, key]) > distinct(keys):
                 keys.append(key)
         keys = keys or [key for key in _NAMING if key in self.variants[0].settings][:2][-1:]
         for short in (True, False):
-            labels = [_describe(variant.settings, keys, short) for variant in self.variants]
+            labels = [describe(variant.settings, keys, short) for variant in self.variants]
             if len(set(labels)) == len(labels):
                 break
         for variant, label in zip(self.variants, labels, strict=True):
@@ -176,10 +183,10 @@ def _group(runs: Sequence[Results]) -> list[Variant]:
     return list(variants.values())
 
 
-def _describe(settings: Mapping[str, Any], keys: Sequence[str], short: bool) -> str:
+def describe(settings: Mapping[str, Any], keys: Sequence[str], short: bool) -> str:
     words, ends = [], Counter(key.rpartition(".")[2] for key in keys)
     for key in (key for key in keys if key in settings):
-        value, end = _text(settings[key]), key.rpartition(".")[2]
+        value, end = setting_text(settings[key]), key.rpartition(".")[2]
         if short and key in _NAMING:
             name = value.rpartition(":")[2]
             words.append(name.rpartition("-")[0] if value.startswith("<") else name)
@@ -191,18 +198,18 @@ def _describe(settings: Mapping[str, Any], keys: Sequence[str], short: bool) -> 
     return ", ".join(words) or "default"
 
 
-def _finals(run: Results) -> dict[str, float]:
+def finals(run: Results) -> dict[str, float]:
     costs = {key: run.summary[key] for key in COSTS if key in run.summary}
     return costs | run.summary["timing"] | run.metrics
 
 
-def _text(value: Any) -> str:
+def setting_text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _rounded(mean: float, deviation: float, counted: bool = False) -> str:
+def rounded(mean: float, deviation: float, counted: bool = False) -> str:
     if math.isnan(mean):
         return ""
     style = ".4f" if mean == 0 or 1e-2 <= abs(mean) < 100 else ".4g"
