@@ -47,8 +47,10 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         self, experiment: SupervisedExperiment, node: Node, data: ClientData | None = None
     ) -> None:
         super().__init__(experiment, node)
-        source = experiment.data._for_model(partial(embeds, experiment))
-        self._data = data or source.open(experiment.clients, experiment.seed, node)
+        if data is None:
+            source = experiment.data._for_model(partial(embeds, experiment))
+            data = source.open(experiment.clients, experiment.seed, node)
+        self._data = data
         self._test_rows, self._own_scoring = self._data.test, experiment.evaluation.own_scoring()
 
     def describe(self, shard: range) -> Tree:

@@ -348,6 +348,15 @@ def test_tagging_of_dicts_of_varying_length(run, more):
     assert results.metrics["test_accuracy"] == results.metrics["test_f1"] == 1
 
 
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(6, 2)
+
+    def forward(self, amounts):
+        return (amounts[..., None] * self.embed(torch.arange(6))).sum(1)
+
+
 def test_integers_are_tokens_for_an_embedding_and_else_amounts(run):
     seen = []
 
@@ -356,11 +365,11 @@ def test_integers_are_tokens_for_an_embedding_and_else_amounts(run):
 
     bag = nn.Sequential(nn.Embedding(12, 2), nn.Flatten(), nn.Linear(12, 2))
     data = {"dataset": TensorDataset(IDS, Y), "test_fraction": 0.0}
-    for model in (bag, "linear"):
+    for model in (bag, "linear", Positions):
         settings = {"model.name": model, "train.function": look}
         run({"data": data}, BRIEF, settings, "rounds=1", "clients.count=1")
     assert seen[0].dtype == torch.int64 and sorted(seen[0].tolist()) == sorted(IDS.tolist())
-    assert seen[1].mean().abs() < 1e-5
+    assert seen[1].mean().abs() < 1e-5 and torch.equal(seen[1], seen[2])
 
 
 LARGE = """
