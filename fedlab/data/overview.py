@@ -34,7 +34,7 @@ def overview_of(censuses: list[Tree], clients: int, row_counts: Sequence[Tree] =
         **_outputs(schema),
     }
     overview = Overview({heading: text for heading, text in facts.items() if text})
-    if "schema" in first:
+    if "schema" in first or "items" in first:  # neither has columns
         return overview
     columns = schema.columns + schema.sensitive
     listed = columns[:MAX_LISTED_COLUMNS]

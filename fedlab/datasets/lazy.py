@@ -93,14 +93,15 @@ class LazyData(ClientData):
         # Rare classes stay untold, and so does the rare absence of a label.
         told = np.minimum(counts, np.where(counts < rows, rows - counts, rows)) >= self._least
         kinds = {(part.task, part.shape, part.outputs): part.source for part in reversed(parts)}
-        census = {
+        census: Tree = {
             "kinds": [[source, task, list(shape), n] for (task, shape, n), source in kinds.items()],
             "may_be_classes": all(part.may_be_classes for part in parts),
             "classes": int(np.flatnonzero(anywhere >= self._least).max(initial=-1)) + 1,
             "names": [*map(str, self._reader.settings.class_names or ())],
             "rows": rows,
         }
-        return {"items": census | {"counts": (counts * told)[: census["classes"]]}}
+        census["counts"] = (counts * told)[: census["classes"]]
+        return {"items": census, "rows": rows}
 
     def prepare(self, schema: Schema) -> None:
         self._schema = schema
