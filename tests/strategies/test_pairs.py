@@ -186,3 +186,37 @@ def test_transforms_of_two_kinds_work_together(run, kinds):
                 run(PROBLEM, *tables)
         else:
             assert_sound(run(PROBLEM, *tables), kinds)
+
+
+def own_steps(model, loader, optimizer):
+    for inputs, targets in loader:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+
+
+HOSTS = {
+    "train.function": (
+        (PROBLEM, {"train.function": own_steps}),
+        "moon fedsam fedlc fedntd mime apfl pfedme per-fedavg fedproto",
+    ),
+    "inco": (
+        ("inco", "train.epochs=1", "clients.count=9", "model.width=4", "data.limit=90"),
+        "mime fedexp qffl afl ditto fedrep fedper apfl pfedme fedala fedproto ifca lsgd-pfl "
+        "lsgd-pfl-mixture local",
+    ),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_strategy_works_in_an_own_loop_and_in_inco_or_is_refused(run, host):
+    settings, expected = HOSTS[host]
+    refused = set()
+    for name in registry.names("strategy"):
+        try:
+            sound(run(*settings, table("strategy", name), "rounds=1"))
+        except InputError as error:
+            assert "cannot work together" in str(error), name
+            refused.add(name)
+    assert refused == {*expected.split()}
