@@ -26,6 +26,7 @@ class FedProto(Strategy):
         return {
             Property.CLASSES: "FedProto has a prototype for each class",
             Property.LABELLED_ROWS: "FedProto averages the rows of each class",
+            Property.SMALL_GROUPS: "FedProto sends the mean of each class, even of one row",
             Property.REPRESENTATION: "FedProto averages what a last linear layer takes in",
         }
 

@@ -18,7 +18,7 @@ PROBLEM = {
     "train": {"batch_size": 32},
     "evaluation": {"pooled": "never", "by_client": "none"},
 }
-RATES = 0.01, 0.03, 0.1
+RATES = 0.03, 0.1, 0.3
 OTHER_VALUES: dict[str, tuple[str, Any, Any]] = {
     "fedavgm": ("server_optimizer.momentum", 0.3, 0.6),
     "fedadagrad": ("server_optimizer.lr", 0.003, 0.03),

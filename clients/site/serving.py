@@ -12,7 +12,7 @@ from typing import Any
 from flwr.app import ConfigRecord, Context
 
 from fedlab.base.process import tune_process
-from fedlab.core import InputError, Node, Reply, Tree
+from fedlab.core import Experiment, InputError, Node, Property, Reply, Tree
 from fedlab.protocol.run_folder import write_atomically
 from fedlab.protocol.wire import Exchange, NodeAnswer, NodeCall, node_answer
 
@@ -82,6 +82,7 @@ class Site:
                 self._current = None  # the old rows go before the new ones come
                 experiment = confined_experiment(json.loads(run["config"]), folder)
                 check_privacy_limit(experiment, config)
+                _check_min_count(experiment, config)
                 tune_process(experiment.threads)
                 node = Node(
                     config, simulated=False, folder=folder, resumes_release_1="release" in run
@@ -101,6 +102,12 @@ def discreet(error: Exception, own: Mapping[str, Any]) -> str:
         return str(error) if expected else f"{type(error).__name__}: {error}"
     what = "its data or the experiment does not fit" if expected else type(error).__name__
     return f"{what}; {KEPT_BACK}."
+
+
+def _check_min_count(experiment: Experiment, config: Mapping[str, Any]) -> None:
+    for part in experiment.part_traits():
+        if config["min-count"] > 1 and (why := part.needs.get(Property.SMALL_GROUPS)):
+            raise SiteRule(f"it has a min-count of {config['min-count']}, but {why}.")
 
 
 def _configuration(own: Mapping[str, Any], run: Tree, folder: Path) -> dict[str, Any]:

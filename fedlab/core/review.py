@@ -25,8 +25,8 @@ def review_learning(history: Sequence[Metrics], constant: Metrics, test_rows: fl
     if history and (shortfall := _shortfall(history[-1], constant, test_rows)):
         advice = "a lower train.lr" if warnings else "another train.lr, lower first, or more rounds"
         warnings.append(
-            f"Warning: the model is no better than a constant prediction: {shortfall}. "
-            f"Try {advice}, and check the label and the columns with `fedlab inspect`."
+            f"Warning: the model is no better than a constant prediction, or only within the "
+            f"noise: {shortfall}. Try {advice}, and check the data with `fedlab inspect`."
         )
     return warnings
 

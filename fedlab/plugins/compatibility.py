@@ -63,6 +63,8 @@ class Property(StrEnum):
     """The server may see each client's upload."""
     EXACT_STATISTICS = "exact statistics"
     """The server may learn about training rows without noise."""
+    SMALL_GROUPS = "small groups"
+    """An upload may describe a group of a client's rows, however few they are."""
     EXACT_SCORES = "exact scores"
     """Scores without noise may steer the run."""
 

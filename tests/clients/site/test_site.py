@@ -173,3 +173,11 @@ def test_a_node_that_no_kit_configures_is_not_taken_for_a_simulated_one(sites):
     sites.kits["east"].node_config = lambda data: {"partition-id": 0, "num-partitions": 3}
     with pytest.raises(fedlab.InputError, match="fedlab deploy node"):
         sites.run(scaffold(sites.data))
+
+
+def test_a_site_with_a_min_count_sends_no_mean_of_a_class(sites):
+    settings = scaffold(sites.data), "strategy.name=fedproto", "rounds=1"
+    assert sites.run(*settings).status == "finished"
+    sites.configure("east", min_count=5)
+    with pytest.raises(fedlab.InputError, match="min-count of 5, but FedProto sends"):
+        sites.run(*settings)
