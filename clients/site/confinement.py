@@ -77,6 +77,8 @@ def _bundled(path: PurePosixPath) -> Path:
 
 def confined_experiment(raw: Mapping[str, Any], folder: Path) -> Experiment:
     """Without the defaults: the server has applied them, and some would look into named files."""
+    if _has_a_driver(raw):  # before validation, which reads a folder that the message names
+        raise SiteRule("this workload runs only in a simulation.")
     try:
         experiment = Experiment.model_validate(raw)
     except ValidationError as error:
@@ -85,6 +87,13 @@ def confined_experiment(raw: Mapping[str, Any], folder: Path) -> Experiment:
         raise SiteRule(f"{key}: {text}" if key else text) from None
     check_compatible(experiment.part_traits())
     return _without_files(experiment, folder)
+
+
+def _has_a_driver(raw: Mapping[str, Any]) -> bool:
+    try:
+        return bool(Experiment.chosen_by(raw)[1].driver)
+    except InputError:  # validation reports it
+        return False
 
 
 def _without_files(settings: S, folder: Path) -> S:

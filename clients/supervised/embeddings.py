@@ -1,11 +1,20 @@
 """Tells token ids from integers that are amounts, by the model that gets them."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from fedlab.core import Schema, SupervisedExperiment, seeded_torch
+from fedlab.core import Node, Schema, SupervisedExperiment, seeded_torch
 from fedlab.core.calling import LOOKUPS
 from fedlab.core.model import Network
+from fedlab.data.source import ClientData
+
+
+def open_data(experiment: SupervisedExperiment, node: Node) -> ClientData:
+    """The clients' rows, as the experiment's model takes them."""
+    source = experiment.data._for_model(partial(embeds, experiment))
+    return source.open(experiment.clients, experiment.seed, node)
 
 
 def embeds(experiment: SupervisedExperiment, shape: tuple[int, ...]) -> bool:

@@ -33,7 +33,7 @@ from ..training.evaluation import Evaluator, Scored
 from ..training.half import LearningClients
 from ..training.learner import Learner, LocalData
 from ..training.trial import real_trials
-from .embeddings import embeds
+from .embeddings import open_data
 from .row_sums import added, penalty_sums, per_row
 from .stopping import require_metric
 
@@ -47,10 +47,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         self, experiment: SupervisedExperiment, node: Node, data: ClientData | None = None
     ) -> None:
         super().__init__(experiment, node)
-        if data is None:
-            source = experiment.data._for_model(partial(embeds, experiment))
-            data = source.open(experiment.clients, experiment.seed, node)
-        self._data = data
+        self._data = open_data(experiment, node) if data is None else data
         self._test_rows, self._own_scoring = self._data.test, experiment.evaluation.own_scoring()
 
     def describe(self, shard: range) -> Tree:

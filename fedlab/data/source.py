@@ -108,11 +108,14 @@ class LimitedSource(DataSource):
 
     def _subset(self, rows: np.ndarray, seed: int, *keys: int) -> np.ndarray:
         """In their order. The rows of a lower limit are among those of a higher one."""
-        # A subclass with a setting of its own by this name gives it its own meaning.
-        owner = next(c for c in type(self).__mro__ if "limit" in inspect.get_annotations(c))
-        if owner is not LimitedSource or self.limit is None or len(rows) <= self.limit:
+        if (limit := self._row_limit()) is None or len(rows) <= limit:
             return rows
-        return rows[np.sort(generator(seed, "limit", *keys).permutation(len(rows))[: self.limit])]
+        return rows[np.sort(generator(seed, "limit", *keys).permutation(len(rows))[:limit])]
+
+    def _row_limit(self) -> int | None:
+        """A subclass with a setting of its own by this name gives it its own meaning."""
+        owner = next(c for c in type(self).__mro__ if "limit" in inspect.get_annotations(c))
+        return self.limit if owner is LimitedSource else None
 
 
 def natural_clients(raw: Mapping[str, Any]) -> dict[str, Any]:

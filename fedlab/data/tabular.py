@@ -100,6 +100,8 @@ class TableSource(LimitedSource):
 
     def hold_out(self, table: Table, seed: int, needs_test: bool = True) -> np.ndarray:
         """For each row, 0 if it trains, 1 if it validates and 2 if it tests."""
+        if self._row_limit():
+            raise InputError("data.limit does not apply: this workload uses every row. Remove it.")
         return self._split(table, None, False, needs_test, seed)
 
     def schema_for(self, table: Table, training: np.ndarray, node: Node) -> Schema:

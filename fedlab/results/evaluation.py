@@ -6,6 +6,7 @@ from os import PathLike
 import numpy as np
 
 from fedlab.clients import SupervisedClients
+from fedlab.clients.supervised.embeddings import open_data
 from fedlab.core import InputError, Metrics, Node, Pool, Reply, Rows, RunError, Schema, Tree
 from fedlab.core.scoring import Scores
 from fedlab.data.new_rows import read_labelled
@@ -73,7 +74,7 @@ def _own_data(trained: Trained, node: Node, warn: Callable[[str], None]) -> Clie
             check_data(origin, origin_of(experiment, run, simulated=True), experiment, warn)
         except InputError as error:
             raise InputError(f"{error} Or name a file of labelled rows.") from None
-    return experiment.data.open(experiment.clients, experiment.seed, node)
+    return open_data(experiment, node)
 
 
 class _OneFile(ClientData):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlab.clients.supervised.embeddings import open_data
 from fedlab.core import (
     InputError,
     Node,
@@ -199,7 +200,7 @@ def _arms(given: SupervisedExperiment, as_one: bool) -> dict[str, dict[str, Any]
 
 
 def _open(experiment: SupervisedExperiment) -> ClientData:
-    return experiment.data.open(experiment.clients, experiment.seed, Node({}, simulated=True))
+    return open_data(experiment, Node({}, simulated=True))
 
 
 def _prepared(data: ClientData, clients: range) -> Schema:

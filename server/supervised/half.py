@@ -94,6 +94,11 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
             if watched in metrics:
                 plateau = stepped(experiment.train, state.get("plateau"), metrics[watched])
                 state = state | {"plateau": plateau}
+            elif due or not self._validators:
+                federation.note(
+                    f"Warning: {PLATEAU} keeps the rate as it is in a round without a {watched}. "
+                    "Let your function return a loss."
+                )
         return state, metrics
 
     def is_done(self, state: Tree) -> bool:

@@ -27,6 +27,8 @@ class Start:
         self.schema, self.weights, self.notes = schema, Tensors(), list[str]()
         self._experiment, named = experiment, experiment.model._start_path()
         path = Path(named) if named else None
+        if path and experiment.privacy:
+            self.notes.append("ε does not cover what model.weights has already learnt of any row.")
         if path and path.is_dir():
             self._follow(RunFolder(path))
             return

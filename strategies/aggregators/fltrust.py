@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlab.core import Train, Turn, seeded_torch
+from fedlab.core import Property, Train, Turn, seeded_torch
 
 from ..vectors import as_vector, directions
 from .rule import Cohort, weighted_mean
@@ -17,6 +17,10 @@ class FLTrust(WithServerRows):
 
     Cao et al. 2021, "FLTrust: Byzantine-robust Federated Learning via Trust Bootstrapping".
     """
+
+    def rules_out(self) -> dict[str, str]:
+        how = "under FLTrust the server's own training sets the length of each step"
+        return super().rules_out() | {Property.OWN_RATE: how}
 
     def rule(self, cohort: Cohort, turn: Turn) -> Tensor:
         own, units = _server_update(turn).double(), directions(cohort.updates)

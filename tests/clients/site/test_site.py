@@ -67,6 +67,16 @@ def test_a_site_with_an_old_list_of_peers_is_named(sites):
         sites.run(scaffold(sites.data), "clients.count=2")
 
 
+def test_a_site_reads_no_flower_app_that_a_message_names(sites, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(
+        '[tool.flwr.app]\ncomponents = {serverapp = "a:b", clientapp = "a:c"}\n'
+        'config = {ward = "oncology"}'
+    )
+    config = {"workload": "flower-app", "folder": str(tmp_path), "app": {"ward": 1}}
+    reason = rewritten(sites, lambda run: run.update(config=config)).error.reason
+    assert "only in a simulation" in reason and "oncology" not in reason
+
+
 def test_a_site_runs_no_file_of_its_own_that_a_message_names(sites, tmp_path):
     (tmp_path / "local.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     named = {"name": f"{tmp_path}/local.py:Model"}

@@ -70,11 +70,21 @@ def test_the_plateau_schedule_follows_pytorchs_and_resumes(run):
     assert model_bytes(resumed) == model_bytes(whole)
 
 
+def test_a_plateau_schedule_without_a_loss_to_watch_warns(run):
+    def warns(*more):
+        notes = run(SMALL, "train.schedule=ReduceLROnPlateau", *more).summary["notes"]
+        return "without a train_loss" in " ".join(notes)
+
+    assert warns({"train.function": clipping}) and not warns()
+
+
 @pytest.mark.parametrize(
     ("experiment", "change", "message"),
     [
         ("vertical", "train.clip_norm=1", "acts in fedlab's trainer"),
         ("vertical", "train.schedule=ReduceLROnPlateau", "take their steps together"),
+        ("vertical", "data.limit=50", "data.limit does not apply"),
+        ("supervised", "train.schedule=ReduceLROnPlateau aggregator.name=fltrust", "the length"),
         ("fedpop", "train.schedule=ReduceLROnPlateau", "gives each client its rate"),
         ("bandit", "train.schedule=ReduceLROnPlateau", "no table of labelled rows"),
         ("supervised", "train.schedule=ReduceLROnPlateau privacy.epsilon=1", "ε would not count"),

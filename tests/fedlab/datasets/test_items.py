@@ -21,6 +21,7 @@ from fedlab.data.census import agree_on_schema
 from fedlab.datasets.items import Layout, collate
 from fedlab.protocol.config import load_experiment
 from fedlab.report.partition import count_classes
+from fedlab.results.evaluation import evaluate
 
 with seeded_torch(0, "items"):
     X, IDS = torch.randn(60, 4), torch.randint(1, 12, (60, 6))
@@ -370,6 +371,15 @@ def test_integers_are_tokens_for_an_embedding_and_else_amounts(run):
         run({"data": data}, BRIEF, settings, "rounds=1", "clients.count=1")
     assert seen[0].dtype == torch.int64 and sorted(seen[0].tolist()) == sorted(IDS.tolist())
     assert seen[1].mean().abs() < 1e-5 and torch.equal(seen[1], seen[2])
+
+
+def test_evaluate_and_compare_read_tokens_as_the_run_did(run, tmp_path):
+    bag = nn.Sequential(nn.Embedding(12, 2), nn.Flatten(), nn.Linear(12, 2))
+    settings = {"data": {"dataset": TensorDataset(IDS, Y)}, "model": {"name": bag}}
+    results = run(settings, BRIEF)
+    scores, _ = evaluate(results.folder, None, None, print)
+    assert scores["test_loss"] == pytest.approx(results.metrics["test_loss"])
+    assert fedlab.compare(settings, BRIEF, out=tmp_path / "compared", seeds=1, quiet=True).sites
 
 
 LARGE = """

@@ -74,6 +74,12 @@ def test_sites_get_even_frozen_weights_from_the_server(run, sites, tmp_path):
     assert "data.standardize=false" in " ".join(real.summary["notes"])
 
 
+def test_epsilon_is_said_not_to_cover_the_starting_weights(run, first, tmp_path):
+    settings = newcomer(tmp_path), *STILL, f"model.weights={first.folder}"
+    for more, told in (([], False), (["privacy.epsilon=8"], True)):
+        assert ("ε does not cover what" in " ".join(run(*settings, *more).summary["notes"])) == told
+
+
 def filled(inputs, outputs, weights="none"):
     layer = nn.Linear(inputs, outputs)
     nn.init.constant_(layer.weight, len(weights))
