@@ -79,8 +79,6 @@ def choose_trainer(
         return PlainTrainer(experiment, network, task)
     gradients = stacked_gradients(network, task)
     obstacle = _known_obstacle(experiment, network.module, penalized)
-    if not obstacle and trial.rows.collated:
-        obstacle = "the rows of a batch are padded or collated together"
     is_known = not (is_users(experiment.model) or is_users(task))
     if not obstacle and not (is_known and _has_own_gradients(network.module)):
         obstacle = stacking_obstacle(experiment, network, task, gradients, trial, node)

@@ -1,7 +1,7 @@
 """Which clients are faulty, and the two things that they can alter: updates and rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -76,7 +76,8 @@ def own_copy(pool: Pool, alter: Callable[[Any, np.ndarray], Any] | None = None) 
     """
     rows, numbers = pool.rows, pool.row_numbers()
     observed = None if rows.observed is None else rows.observed[numbers]
-    copy = Rows(_Inputs(rows, numbers, alter), rows.targets[numbers], observed, rows.augment)
+    kind = _LazyCopy if rows.collated else Rows
+    copy = kind(_Inputs(rows, numbers, alter), rows.targets[numbers], observed, rows.augment)
     copy.form = rows.form
     return Pool.consecutive(copy, pool.sizes)
 
@@ -86,7 +87,20 @@ class _Inputs:
     source: Rows
     numbers: np.ndarray
     alter: Callable[[Any, np.ndarray], Tensor] | None
+    streams: Callable[[], np.ndarray] | None = None
 
     def __getitem__(self, index: np.ndarray) -> Any:
-        inputs = self.source.take(torch.from_numpy(self.numbers[index])).inputs
-        return self.alter(inputs, index) if self.alter else inputs
+        numbers = torch.from_numpy(self.numbers[index])
+        batch = (
+            self.source.draw(numbers, self.streams) if self.streams else self.source.take(numbers)
+        )
+        return self.alter(batch.inputs, index) if self.alter else batch.inputs
+
+
+class _LazyCopy(Rows):
+    """A faulty client's random transforms are drawn at each read, as an honest one's are."""
+
+    collated = True
+
+    def draw(self, index: Tensor, streams: Callable[[], np.ndarray]) -> Rows:
+        return replace(self, inputs=replace(self.inputs, streams=streams)).take(index)

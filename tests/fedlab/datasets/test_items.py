@@ -373,13 +373,38 @@ def test_integers_are_tokens_for_an_embedding_and_else_amounts(run):
     assert seen[1].mean().abs() < 1e-5 and torch.equal(seen[1], seen[2])
 
 
+def test_a_faulty_client_draws_the_transforms_that_an_honest_one_would(run):
+    class Noise(Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return torch.rand(2), index % 2
+
+    def batches(*attack):
+        seen = []
+        train = {"function": lambda model, loader: seen.extend(loader)}
+        data = {"clients": lambda client: Noise(), "test_fraction": 0.0}
+        run({"data": data, "train": train, "rounds": 2, "clients": {"count": 1}}, *attack)
+        return [torch.cat(parts) for parts in zip(*seen, strict=True)]
+
+    (x, y), (faulty_x, faulty_y) = (
+        batches(),
+        batches("attack.name=label-flip", "attack.clients=[0]"),
+    )
+    assert torch.equal(faulty_x, x) and torch.equal(faulty_y, 1 - y)
+
+
 def test_evaluate_and_compare_read_tokens_as_the_run_did(run, tmp_path):
     bag = nn.Sequential(nn.Embedding(12, 2), nn.Flatten(), nn.Linear(12, 2))
-    settings = {"data": {"dataset": TensorDataset(IDS, Y)}, "model": {"name": bag}}
-    results = run(settings, BRIEF)
-    scores, _ = evaluate(results.folder, None, None, print)
-    assert scores["test_loss"] == pytest.approx(results.metrics["test_loss"])
-    assert fedlab.compare(settings, BRIEF, out=tmp_path / "compared", seeds=1, quiet=True).sites
+    settings = {"data": {"dataset": TensorDataset(IDS, Y)}} | BRIEF | {"model.name": bag}
+
+    def score(model, loader):
+        return {"integers": all(x.dtype == torch.int64 for x, _ in loader)}
+
+    results = run(settings, {"evaluation.function": score})
+    assert evaluate(results.folder, None, None, print)[0] == {"test_integers": 1}
+    assert fedlab.compare(settings, out=tmp_path / "compared", seeds=1, quiet=True).sites
 
 
 LARGE = """
