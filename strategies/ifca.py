@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from fedlab.core import Groups, LocalRun, Strategy, Tensors, generator
+from fedlab.core import Groups, LocalRun, Property, Strategy, Tensors, generator
 
 
 class IFCA(Strategy):
@@ -25,6 +25,9 @@ class IFCA(Strategy):
 
     clusters: int = Field(2, ge=1, le=100)
     """The number k of models."""
+
+    def needs(self) -> dict[str, str]:
+        return {Property.WHOLE_STEP: "IFCA moves its k models itself"}
 
     def keeps(self, name: str, names: Sequence[str]) -> bool:
         return True

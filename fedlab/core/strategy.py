@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor
 
 from fedlab.base.tensors import Groups, Tensors
+from fedlab.plugins.compatibility import Property
 from fedlab.plugins.settings import Plugin
 
 from .batch import Batch
@@ -135,6 +136,9 @@ class ServerOptimizer(Plugin):
     kind: ClassVar[str] = "server_optimizer"
 
     name: str = "sgd"
+
+    def rules_out(self) -> dict[str, str]:
+        return {Property.WHOLE_STEP: f"{self.name} rescales the step. Remove [server_optimizer]"}
 
     def start(self, x: Tensors) -> dict[str, Tensors]:
         """The optimizer's starting state."""

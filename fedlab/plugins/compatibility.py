@@ -85,6 +85,8 @@ class Property(StrEnum):
     """Clients are not weighted by their chance of being drawn."""
     MEAN = "mean"
     """Uploads are aggregated by their weighted mean."""
+    WHOLE_STEP = "whole step"
+    """The server adds the strategy's step to the model as it is."""
     EXACT_MEAN = "exact mean"
     """The strategy gets the exact mean of the uploads that it made."""
     ROBUST_MEAN = "robust mean"

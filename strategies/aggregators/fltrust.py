@@ -44,13 +44,15 @@ def _server_update(turn: Turn) -> Tensor:
             for parameter in network.module.parameters():
                 if parameter.grad is not None and train.optimizer != "sparseadam":
                     parameter.grad = parameter.grad.to_dense()  # weight decay takes no sparse one
+            if train.clip_norm:
+                torch.nn.utils.clip_grad_norm_(network.module.parameters(), train.clip_norm)
             optimizer.step()
             optimizer.zero_grad()
     return as_vector(parameters_of(network.read(), scene) - turn.model)
 
 
 def _batches(rows: int, train: Train, rng: np.random.Generator) -> list[np.ndarray]:
-    width = min(train.batch_size or rows, rows)
+    width = min(train.step_rows or rows, rows)
     if train.steps:
         return [rng.choice(rows, width, replace=False) for _ in range(train.steps)]
     count = min(-(-rows // width), rows // 2)  # BatchNorm cannot train on one row

@@ -17,6 +17,9 @@ class SGD(ServerOptimizer):
     decay: float = Field(1.0, gt=0, le=1)
     """The factor γ by which the learning rate shrinks after each step."""
 
+    def rules_out(self) -> dict[str, str]:
+        return {} if (self.lr, self.momentum, self.decay) == (1, 0, 1) else super().rules_out()
+
     def start(self, x: Tensors) -> dict[str, Tensors]:
         return {"m": x.zeros_like()} if self.momentum else {}
 

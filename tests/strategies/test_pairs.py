@@ -220,3 +220,16 @@ def test_a_strategy_works_in_an_own_loop_and_in_inco_or_is_refused(run, host):
             assert "cannot work together" in str(error), name
             refused.add(name)
     assert refused == {*expected.split()}
+
+
+@pytest.mark.parametrize("change", ["server_optimizer.lr=0.1", "server_optimizer.name=adam"])
+def test_ifca_refuses_a_server_optimizer_that_would_miss_its_models(run, change):
+    with pytest.raises(InputError, match="moves its k models itself"):
+        run(SMALL, "strategy.name=ifca", change)
+
+
+def test_fltrust_clips_the_servers_own_step_too(run):
+    settings = SMALL, "aggregator.name=fltrust", "rounds=1", "train.epochs=1", "train.steps=1"
+    start, moved = (run(*settings, f"train.clip_norm={bound}") for bound in (1e-9, 0.01))
+    steps = [(t - start.state_dict()[name]).flatten() for name, t in moved.state_dict().items()]
+    assert 0 < torch.cat(steps).norm() <= 0.1 * 0.01 * 1.001
