@@ -48,7 +48,7 @@ def run(
     Raises InputError before any training, or RunError if the run cannot go on.
     """
     check_engine(engine, workers)
-    with new_job(experiment, overrides, out, quiet) as job:
+    with new_job(experiment, overrides, out, quiet) as job, tuned_process(job.experiment.threads):
         _simulate(job, engine, workers, quiet, callback)
     return load(job.folder.path)
 
@@ -62,7 +62,7 @@ def resume(
     callback: Callable[[Metrics], object] | None = None,
 ) -> Results:
     """Continue a run, or extend it with an override such as "rounds=100"."""
-    with resumed_job(folder, overrides, quiet) as job:
+    with resumed_job(folder, overrides, quiet) as job, tuned_process(job.experiment.threads):
         before = job.folder.read_summary()
         if before.get("engine") in registry.names("engine"):
             engine = engine or before["engine"]

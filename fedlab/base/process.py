@@ -26,13 +26,15 @@ def tuned_process(threads: int) -> Iterator[None]:
     """For the length of a run, which may be in a user's own process."""
     before, frozen = torch.get_num_threads(), gc.get_freeze_count()
     tune_process(threads)
-    gc.freeze()  # or each full collection walks the half million objects that imports made
+    if not frozen:
+        gc.freeze()  # or each full collection walks the half million objects that imports made
     try:
         with _restoring_determinism():
             yield
     finally:
         torch.set_num_threads(before)
         if not frozen:
+            gc.collect()  # or the next run would freeze this one's garbage, data and all
             gc.unfreeze()
 
 
