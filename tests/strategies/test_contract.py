@@ -69,7 +69,7 @@ class KnowsOneModel(Strategy):
     [
         (Ascends, "learns"),
         (MixesClients, "batching"),
-        (MixesClients, "workers"),
+        (Unseeded, "workers"),
         (Unseeded, "resume"),
         (KnowsOneModel, "models"),
     ],

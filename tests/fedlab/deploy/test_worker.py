@@ -107,7 +107,11 @@ def test_a_node_polls_quickly_only_for_a_while_after_a_message():
 
 
 def test_private_parts_of_flower_stay_in_their_modules():
-    keepers = "fedlab/deploy/flower.py", "server/training/flower_strategy.py"  # one for each layer
+    keepers = (
+        "fedlab/deploy/flower.py",
+        "fedlab/flower_app/runtime.py",
+        "server/training/flower_strategy.py",
+    )  # one for each layer
     public = re.compile(r"flwr(\.(app|clientapp|serverapp|serverapp\.strategy))?$")
     for name, content in bundle.own_files().items():
         modules = re.findall(r"^\s*(?:from|import) (flwr\b[\w.]*)", content.decode(), re.MULTILINE)

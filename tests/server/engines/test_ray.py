@@ -80,6 +80,8 @@ def two_hosts():
         yield [["ip", "netns", "exec", name] for name in names]
 
 
+@pytest.mark.long
+@pytest.mark.flower
 def test_a_dead_worker_is_replaced_and_ray_stays_on_loopback(run, tmp_path):
     (tmp_path / "dying.py").write_text(PLUGIN)
     plugin = f"strategy.name={tmp_path}/dying.py:Dying", f"strategy.trace=at:{tmp_path}/trace"

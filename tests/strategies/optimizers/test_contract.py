@@ -5,12 +5,12 @@ import torch
 from contracts import BRIEF, check_resume, check_runs
 from kit import SMALL, Slope, federation
 
-from fedlab.core import Groups, RunError, ServerOptimizer, Tensors, find
+from fedlab.core import Groups, InputError, ServerOptimizer, Tensors, find
 from fedlab.plugins import registry
 from fedlab.protocol.config import load_experiment
 
 ROWS = torch.tensor([[1, 2, 0.5], [-1, 0.3, 1.5], [0.2, -2, 2.5], [3, 1, -0.5]])
-UNFIT = {"sparseadam": "does not support dense gradients"}
+UNFIT = {"sparseadam": "takes only sparse gradients"}
 """PyTorch's optimizers that cannot train a dense model."""
 
 
@@ -42,7 +42,7 @@ def check_on_clients(run, name):
 @pytest.mark.parametrize("name", registry.names("optimizer"))
 def test_a_local_optimizer_keeps_the_contract(run, name):
     if name in UNFIT:
-        with pytest.raises(RunError, match=UNFIT[name]):
+        with pytest.raises(InputError, match=UNFIT[name]):
             check_on_clients(run, name)
     else:
         check_on_clients(run, name)
