@@ -14,6 +14,11 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_make_parametrize_id(val, argname):
+    # Gzipped bytes hold the time, and parallel workers must collect the same names.
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture
 def run(tmp_path):
     """`fedlab.run`, quiet and into a new temporary folder."""
