@@ -32,6 +32,7 @@ from ..training.best_round import state_in
 from ..training.evaluation import Evaluator, Scored
 from ..training.half import LearningClients
 from ..training.learner import Learner, LocalData
+from ..training.representation import require_representation
 from ..training.trial import real_trials
 from .embeddings import open_data
 from .row_sums import added, penalty_sums, per_row
@@ -84,6 +85,8 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
             trials() if is_called else (),
             self._start,
         )
+        if experiment.penalizes_representation:
+            require_representation(self._learner.network, trials())
         if experiment.early_stopping and not experiment.evaluation.function:
             network = self._learner.network
             require_metric(experiment.early_stopping, network, task, self._scorer, trials())

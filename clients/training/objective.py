@@ -1,44 +1,46 @@
 """The loss of one client's batch: the task's or the strategy's, its extra term, and a penalty."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedlab.core import InputError, LocalRun, Rows, Strategy, Task, Tensors, dense
+from fedlab.core import InputError, LearningExperiment, LocalRun, Rows, Task, Tensors, dense
 from fedlab.core.model import Network
 
 from .batches import ClientBatch
+from .representation import LastLinear
 from .trainer import BatchLoss
 
 
 class Objective:
-    _representation: Tensor
-    """What the last linear layer took in, in the latest forward pass."""
-
-    def __init__(self, network: Network, task: Task, strategy: Strategy) -> None:
-        self._network, self._task, self._strategy = network, task, strategy
+    def __init__(self, network: Network, task: Task, experiment: LearningExperiment) -> None:
+        self._network, self._task, self._strategy = network, task, experiment.strategy
         self._norms = [part for part in network.module.modules() if isinstance(part, _BatchNorm)]
-        self._has_extra_loss = strategy.has("extra_loss")
-        self._has_own_loss = strategy.has("loss_on_batch")
-        for layer in network.module.modules():
-            if self._has_extra_loss and isinstance(layer, nn.Linear):
-                layer.register_forward_pre_hook(self._record)
+        self._has_extra_loss = self._strategy.has("extra_loss")
+        self._has_own_loss = self._strategy.has("loss_on_batch")
+        self._penalizes_representation = experiment.penalizes_representation
+        self._last = LastLinear(network.module)
 
     def __call__(self, batch: Rows, local: LocalRun, penalty: BatchLoss | None) -> Tensor:
         # One row has no variance, so BatchNorm uses its running statistics for that step.
         resting = [norm for norm in self._norms if norm.training and len(batch) == 1]
         for norm in resting:
             norm.eval()
-        outputs, loss = self._forward(batch, local, penalty is not None or self._has_extra_loss)
+        on_representation = penalty is not None and self._penalizes_representation
+        with self._last.recording() if on_representation or self._has_extra_loss else nullcontext():
+            outputs, loss = self._forward(batch, local, penalty is not None or self._has_extra_loss)
         for norm in resting:
             norm.train()
+        # Before the strategy's term, which may run the model again.
+        penalized = self._last.by_row(outputs) if on_representation else outputs
         if self._has_extra_loss:
             under = partial(self._representation_under, inputs=batch.inputs)
-            loss = loss + self._strategy.extra_loss(self._representation, under, local)
-        return loss + penalty(outputs, batch) if penalty else loss
+            loss = loss + self._strategy.extra_loss(self._last.taken, under, local)
+        return loss + penalty(penalized, batch) if penalty else loss
 
     def _forward(self, rows: Rows, local: LocalRun, needs_outputs: bool) -> tuple[Any, Tensor]:
         if not self._has_own_loss:
@@ -59,10 +61,8 @@ class Objective:
         module = self._network.module
         training = [part for part in module.modules() if part.training]
         module.eval()
-        self._network.under(weights, dense(inputs))
+        with self._last.recording():
+            self._network.under(weights, dense(inputs))
         for part in training:
             part.training = True
-        return self._representation
-
-    def _record(self, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self._representation = inputs[0]
+        return self._last.taken

@@ -98,7 +98,7 @@ class SingleTrainer(Trainer):
 class PlainTrainer(SingleTrainer):
     def __init__(self, experiment: LearningExperiment, network: Network, task: Task) -> None:
         super().__init__(experiment, network)
-        self._loss = Objective(network, task, experiment.strategy)
+        self._loss = Objective(network, task, experiment)
 
     def _take_steps(
         self,

@@ -86,6 +86,11 @@ class LearningExperiment(Experiment):
     def population(self) -> int:
         return self.clients.count
 
+    @property
+    def penalizes_representation(self) -> bool:
+        """Whether a penalty gets what the last linear layer takes in, and not the outputs."""
+        return False
+
     def clients_in_round(self) -> int:
         return self.clients.per_round or self.clients.count
 

@@ -88,6 +88,8 @@ class Penalty(Plugin):
     """A term of the training loss that concerns a whole batch, and not one row."""
 
     kind: ClassVar[str] = "penalty"
+    _on_representation: ClassVar[bool] = False
+    """Whether `value` gets, in place of the outputs, what the last linear layer took in."""
 
     name: str = "fairret-kl"
     strength: float = Field(1.0, ge=0)
@@ -120,7 +122,9 @@ class Penalty(Plugin):
         return self.strength > 0 and round > self.warmup
 
     def needs(self) -> dict[str, str]:
-        needed: dict[str, str] = {Property.EXACT_STATISTICS: "a penalty reads sums over rows"}
+        needed: dict[str, str] = {}
+        if self.scope == "global" or type(self).statistics is not Penalty.statistics:
+            needed[Property.EXACT_STATISTICS] = "a penalty reads sums over rows"
         needed[Property.EXTRA_LOSS] = "a penalty adds a term to the loss"
         if self.scope == "global":
             why = "unlike penalty.scope=local, global needs each client's sums for one model"

@@ -58,6 +58,10 @@ class SupervisedExperiment(LearningExperiment):
         """Whether clients may send sums over their training rows, without noise or masks."""
         return not (self.privacy or self.secure_aggregation)
 
+    @property
+    def penalizes_representation(self) -> bool:
+        return bool(self.penalty and self.penalty._on_representation)
+
     def task_for(self, schema: Schema) -> Task:
         task = self.task or registry.find("task", schema.task)(name=schema.task)
         return task.fitted(schema)
