@@ -16,5 +16,6 @@ NAMES = {
         "fairret-kl": ".fairret:KLProjection",
         "fairret-js": ".fairret:JSProjection",
         "fairret-squared": ".fairret:SquaredProjection",
+        "supervised-contrastive": ".supervised_contrastive:SupervisedContrastive",
     },
 }

@@ -71,7 +71,7 @@ def test_a_condition_compares_within_its_group():
     assert bars == pytest.approx({name: float(h @ w / w.sum()) for name, w in weights.items()})
 
 
-@pytest.mark.parametrize("name", registry.names("penalty"))
+@pytest.mark.parametrize("name", [n for n in registry.names("penalty") if "fairret" in n])
 @pytest.mark.parametrize("statistic", COEFFICIENTS)
 def test_a_penalty_vanishes_only_on_fair_scores(name, statistic):
     h, rows = people(60)
