@@ -57,12 +57,17 @@ def _unpacked(file: BufferedReader) -> BufferedReader | gzip.GzipFile:
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """A file's text, with every line ending in a newline alone."""
+    return read_as_written(path, limit).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_as_written(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """A file's text, with the line ends that it has."""
     text = _decode(read_bytes(path, limit))
     if text is None or "\0" in text:
         raise InputError(
             f"{path} is not a text file, or its encoding is unusual. Save it as UTF-8."
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    return text.removesuffix("\x1a")
 
 
 def read_rows_text(path: Path) -> str:

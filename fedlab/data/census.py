@@ -13,10 +13,12 @@ from .encoding import blocks, width
 from .item_census import agree_on_items
 from .labels import label_matrix, task_of
 from .names import in_order, is_affirmative, is_negative
+from .prose import hint
 from .schema import Schema
 from .site_statistics import joint_spellings
 from .spelling import are_answers, places_among, plain_number
 from .table import Column, Table, find_names, joint_notation, twins_of
+from .wording import quoted
 
 MAX_CATEGORIES = 200
 
@@ -167,7 +169,13 @@ def _agree_on_inputs(schema: Schema, censuses: list[Tree]) -> None:
     left_out = [name for census in censuses for name in census.get("left_out", ())]
     names, places = _align(censuses, "inputs", left_out)
     if not names and censuses[0].get("needs_inputs", True):
-        raise InputError(f"{censuses[0]['source']} has no column left to predict from.")
+        why = ""
+        if left_out:
+            why = (
+                f" What differs in nearly every row is left out: {quoted(dict.fromkeys(left_out))}."
+                f" {hint(left_out[0])}"
+            )
+        raise InputError(f"{censuses[0]['source']} has no column left to predict from.{why}")
     surveys = [census["inputs"] for census in censuses]
     moments = [_placed(s["moments"], at) for s, at in zip(surveys, places, strict=True)]
     schema.mean, schema.scale = _mean_and_scale(moments)

@@ -16,12 +16,16 @@ _ALIASES = {
     "svm": "libsvm",
     "svmlight": "libsvm",
     "xlsm": "xlsx",
+    "ndjson": "jsonl",
+    "json": "jsonl",
 }
 _UNTELLING = {"", "txt", "data", "dat", "train", "test", "t"}
+_METADATA = re.compile(r"(?i)meta(data)?|(dataset_)?infos?|state|config|manifest|schema")
 _SIGNATURES = {
     "parquet": rb"\APAR1",
     "xlsx": rb"(?s)\APK\x03\x04.*xl/",
     "idx": rb"\A\0\0[\x08-\x0e][\x01-\x08]",
+    "jsonl": rb'\A\s*(\[\s*)?{\s*"[^"\n]*"\s*:',
     "arff": rb"(?im)^\s*@attribute\s",
     "libsvm": rb"(?m)^[-+.,\deE]*[ \t]+(qid:\d+ )?\d+:[-+.,\deE]+([ \t]+\d+:|[ \t]*\r?$)",
 }
@@ -39,7 +43,7 @@ def format_of(path: Path, chosen: str | None) -> str:
         return "images"
     if (name := _ALIASES.get(ending(path), ending(path))) in registry.names("reader"):
         return name
-    if name in ("xls", "ods", "zip", "json", "jsonl", "npy", "pkl", "pt"):
+    if name in ("xls", "ods", "zip", "npy", "pkl", "pt"):
         raise InputError(
             f"{path}: .{name} files cannot be read. Save the table as CSV, .xlsx or Parquet."
         )
@@ -84,14 +88,23 @@ def client_files(folder: Path) -> dict[str, Path]:
     if any(map(holds_images, folders)):
         return {}
     files = [p for p in entries if p.is_file() and not re.match("(?i)readme|licen[cs]e", p.name)]
-    readers = {*registry.names("reader"), *_ALIASES}
+    readers = {*registry.names("reader"), *_ALIASES} - {"json"}
+    has_images = holds_images(folder)
+    files = [path for path in files if not _is_metadata(path, has_images)]
+    # JSON often describes the data beside it, so .json files are clients only if nothing else is.
     chosen = (
         [path for path in files if ending(path) in readers]
         or [path for path in files if ending(path) in _UNTELLING]
         or folders
+        or [path for path in files if ending(path) == "json"]
     )
     named: dict[str, Path] = {}
     for path in chosen:
         if (other := named.setdefault(stem(path), path)) != path:
             raise InputError(f"{other} and {path.name} are the same client. Keep one.")
     return dict(sorted(named.items()))
+
+
+def _is_metadata(path: Path, has_images: bool) -> bool:
+    is_json = _ALIASES.get(ending(path), ending(path)) == "jsonl"
+    return is_json and (has_images or bool(_METADATA.fullmatch(stem(path))))

@@ -18,9 +18,11 @@ from .census import MAX_CATEGORIES, agree_on_schema, take_census
 from .labels import look_like_classes, task_of, with_classes
 from .partition import Partitioner, rows_by_value
 from .partitioned import TableData
+from .prose import check_label, hint, prose_columns
 from .schema import Schema
 from .source import ClientData, DataSource, LimitedSource
-from .table import Table, as_categories, spellings_of, with_one_spelling
+from .table import Table, as_categories, find_names, spellings_of, with_one_spelling
+from .wording import quoted
 
 Names = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 
@@ -107,8 +109,8 @@ class TableSource(LimitedSource):
     def schema_for(self, table: Table, training: np.ndarray, node: Node) -> Schema:
         """How one holder encodes its table alone, fitted on these rows. It may have no inputs."""
         train = self._typed(self._inputs_and_labels(table, None), node).take(training)
-        train = train.without(left_out := identifiers(train, None))
-        self._tell_of_columns(train, left_out, node)
+        self._tell_of_columns(train, left_out := identifiers(train, None), node)
+        train = train.without(left_out)
         census = take_census(train, self.standardize) | self._schema_settings([])
         return agree_on_schema([census | {"needs_inputs": False}])
 
@@ -205,8 +207,9 @@ class TableSource(LimitedSource):
         elif test is not None:
             known[splits.TEST] = None
         left_out = identifiers(tables[splits.TRAIN], known[splits.TRAIN] if apart else None)
-        tables[splits.TRAIN] = tables[splits.TRAIN].without(left_out)
+        self._require_more_than_prose(tables[splits.TRAIN], left_out)
         self._tell_of_columns(tables[splits.TRAIN], left_out, node)
+        tables[splits.TRAIN] = tables[splits.TRAIN].without(left_out)
         if (self.crop or self.flip) and len(typed.input_shape) != 3:
             raise InputError(
                 "data.crop and data.flip need images. For pixel columns set data.shape."
@@ -310,18 +313,41 @@ class TableSource(LimitedSource):
                 node.note(
                     f"Taking the numbers in '{label.name}' as {taken}. Else set data.task={other}."
                 )
+        if not task and not label.declared and len(table.labels) == 1:
+            check_label(table, self.max_categories, node.note)
         table.task = task_of(table)
         if table.task != "classification":
             return table
         return with_classes(table, [*map(str, self.class_names or ())])
 
+    def _prose_inputs(self, train: Table) -> list[str]:
+        """The inputs that hold sentences, unless the user asked for them as categories."""
+        names = train.input_names()
+        chosen = {names[at] for at in find_names(self.categorical, names) if at >= 0}
+        return prose_columns(train, {*names} - chosen, self.max_categories)
+
+    def _require_more_than_prose(self, train: Table, left_out: list[str]) -> None:
+        prose = self._prose_inputs(train)
+        if prose and {*train.input_names()} <= {*prose, *left_out}:
+            raise InputError(
+                f"{train.source} has only free text to predict from, in {quoted(prose)}. "
+                f"{hint(prose[0])} If its values are categories, list it in data.categorical."
+            )
+
     def _tell_of_columns(self, train: Table, left_out: list[str], node: Node) -> None:
+        prose = self._prose_inputs(train)
+
+        def note(name: str, text: str) -> None:
+            node.note(f"{text} It looks like free text. {hint(name)}" if name in prose else text)
+
         for name in left_out:
-            node.note(f"Left out the column '{name}': it differs in nearly every row.")
+            note(name, f"Left out the column '{name}': it differs in nearly every row.")
         inputs = set(train.input_names())
         for index, column in enumerate(train.columns):
             count = len(column.categories or ())
             if count < 2 or (count == 2 and column.declared):  # as the many bits of sparse ARFF
+                continue
+            if column.name in left_out:
                 continue
             usual = spellings_of(column, train.values_at(index))
             if other := next((name for name in usual if usual[name] != name), None):
@@ -330,7 +356,10 @@ class TableSource(LimitedSource):
                     "count as one."
                 )
             if column.name in inputs and len({*usual.values()}) > self.max_categories:
-                node.note(
+                note(
+                    column.name,
                     f"The column '{column.name}' keeps at most its {self.max_categories} most "
-                    "frequent values. Raise data.max_categories for more."
+                    "frequent values. Raise data.max_categories for more.",
                 )
+            elif column.name in prose:
+                note(column.name, f"Each value of the column '{column.name}' is a category.")

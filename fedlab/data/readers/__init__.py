@@ -5,6 +5,7 @@ NAMES = {
         "csv": ".delimited:read_csv",
         "xlsx": ".sheets:read_xlsx",
         "parquet": ".frames:read_parquet",
+        "jsonl": ".json_lines:read_jsonl",
         "libsvm": ".libsvm:read_libsvm",
         "images": ".images:read_images",
         "arff": ".arff:read_arff",

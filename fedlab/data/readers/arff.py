@@ -3,7 +3,7 @@
 import math
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 from fedlab.base.errors import InputError
 from fedlab.base.text import lines_of, read_rows_text
 
-from ..table import Column, Table
+from ..table import Column, Table, find_names
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.IGNORECASE)
@@ -45,6 +45,10 @@ class _Attribute:
                 "A name with spaces needs quotes"
             )
 
+    def take_as_free_text(self) -> None:
+        # The text that a sparse row leaves out is the first, so that is the empty one.
+        self.codes, self.open_ended = {"": 0}, True
+
     def parse(self, text: str) -> float:
         if self.codes and text in self.codes and text.isalnum():
             return self.codes[text]
@@ -76,7 +80,7 @@ class _Attribute:
         return Column(self.name, categories, declared=not self.open_ended)
 
 
-def read_arff(path: Path) -> Table:
+def read_arff(path: Path, *, free_text: Sequence[str] = ()) -> Table:
     """Weka's ARFF, dense or sparse. MEKA's `-C n` in the relation marks the labels."""
     number = 1
 
@@ -90,15 +94,20 @@ def read_arff(path: Path) -> Table:
     text, remaining = read_rows_text(path), lines()
     try:
         relation, attributes, titles = _read_header(remaining)
+        names = [attribute.name for attribute in attributes]
+        free = set(find_names(free_text, names)) - {-1}
+        for index in free:
+            attributes[index].take_as_free_text()
         values = _read_rows(remaining, attributes)
     except ValueError as error:
         raise InputError(f"{path}, line {number}: {error}.") from None
-    names = [attribute.name for attribute in attributes]
     count = int(match[1]) if (match := _MEKA_LABELS.search(relation[:1000])) else 0
     labels = names[:count] if count >= 0 else names[count:]
     columns = [attribute.column() for attribute in attributes]
     notes = [f"Took {titles:,} of the lines above the attributes for a title."] * bool(titles)
-    notes = [f"{path.name}: {text}" for text in notes + _doubts(values, columns)]
+    if not free:
+        notes += _doubts(values, columns)
+    notes = [f"{path.name}: {text}" for text in notes]
     return Table(values, columns, labels, source=str(path), notes=notes)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,10 @@ _DRESSED = re.compile(
 _PADDED = re.compile(r"-?(?:0\d[\d.]*|\d+\.\d+0)")
 _ASCII = str.maketrans("−–－．，０１２３４５６７８９\xa0\u202f\u2009", "---.,0123456789   ")
 _SWAPPED = str.maketrans(".,", ",.")
+
+
+Coded = tuple[list[str], np.ndarray]
+"""A column's distinct texts, and each row's position among them."""
 
 
 class CellError(ValueError):
@@ -131,6 +135,19 @@ class Cells:
             ", unlike its other numbers. Correct it, list it in data.missing, "
             "or list the column in data.categorical or data.ignore",
         )
+
+
+def coded(cells: Iterable[str]) -> Coded:
+    places: dict[str, int] = {}
+    codes = [places.setdefault(cell, len(places)) for cell in cells]
+    return list(places), np.array(codes, np.int64)
+
+
+def as_written(name: str, cells: list[str], rows: np.ndarray) -> tuple[Column, np.ndarray]:
+    """A column of free text, in which only an empty cell is missing. `rows` are as in Cells.of."""
+    places: dict[str, int] = {}
+    codes = [places.setdefault(cell, len(places)) if cell else np.nan for cell in cells]
+    return Column(name, tuple(places)), np.array([*codes, np.nan])[rows]
 
 
 def number(text: str, mark: str) -> float:

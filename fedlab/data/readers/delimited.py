@@ -4,7 +4,7 @@ import csv
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
@@ -13,12 +13,14 @@ import numpy as np
 from fedlab.base.errors import InputError
 from fedlab.base.text import lines_of, read_rows_text
 
-from ..table import Column, Table, find_names, joint_notation, unread
+from ..table import Table, find_names
 from . import release_1
-from .cells import MISSING, CellError, Cells
+from .cells import CellError, Coded, coded
+from .columns import CellRules, read_columns
 from .dialect import SEPARATORS, find_separator, spaced, stated_separator
+from .free_text import Split, split_file
 from .header import Record, filled, read_header
-from .totals import Coded, find_totals, numbers_of
+from .totals import find_totals, numbers_of
 
 MAX_CELLS = 1 << 28
 
@@ -58,6 +60,7 @@ def read_csv(
     path: Path,
     *,
     text_columns: Sequence[str] = (),
+    free_text: Sequence[str] = (),
     ignore: Sequence[str] = (),
     only: Sequence[str] = (),
     verbatim: bool = False,
@@ -74,43 +77,35 @@ def read_csv(
 
     `notations` are those of the training rows' columns, for cells that could be read two ways.
     With `every_row`, empty rows and totals stay. `as_release_1` takes the rows that it took.
+    The cells of the columns in `free_text` stay as they are written, and their rows stay.
     """
-    text = read_rows_text(path)
-    first = next(lines_of(text), "").removesuffix("\n")
-    if (stated := stated_separator(first)) is not None:
-        text = text[len(first) :]
-    return parse_table(
-        text,
-        path,
-        separator or stated or find_separator(text, _SAMPLE),
+    rules = CellRules(
         text_columns=text_columns,
+        free_text=free_text,
         ignore=ignore,
         only=only,
         verbatim=verbatim,
         decimal=decimal,
-        header=header,
         missing=missing,
         date_format=date_format,
-        notations=notations or {},
-        every_row=every_row,
-        as_release_1=as_release_1,
+        notations=notations,
     )
+    if free_text:
+        return free_text_table(split_file(path, separator, header, rules), path, rules, every_row)
+    text = read_rows_text(path)
+    first = next(lines_of(text), "").removesuffix("\n")
+    if (stated := stated_separator(first)) is not None:
+        text = text[len(first) :]
+    separator = separator or stated or find_separator(text, _SAMPLE)
+    return parse_table(text, path, separator, rules, header, every_row, as_release_1)
 
 
 def parse_table(
     text: str,
     path: Path,
     separator: str,
-    *,
-    text_columns: Sequence[str],
-    ignore: Sequence[str],
-    only: Sequence[str],
-    verbatim: bool,
-    decimal: str | None,
+    rules: CellRules,
     header: bool | None,
-    missing: Sequence[str] | None,
-    date_format: str | None,
-    notations: Mapping[str, str],
     every_row: bool,
     as_release_1: bool = False,
 ) -> Table:
@@ -118,7 +113,7 @@ def parse_table(
     notes = remarks.notes
     try:
         sample = list(islice(_records(text, separator), _SAMPLE))
-        names, start = read_header(sample, header, only if every_row else (), notes)
+        names, start = read_header(sample, header, rules.only if every_row else (), notes)
         if as_release_1 and (before := release_1.read_header(sample, header)) != (names, start):
             notes[:] = [f"As in release 1, the rows start at line {before[1]}. {_NEW_RUN}"]
             names, start = before
@@ -130,38 +125,76 @@ def parse_table(
     choose = _as_release_1 if as_release_1 else _rows_that_are_no_data
     if len(gone := choose(cells, lines, every_row, remarks)):
         lines, cells = np.delete(lines, gone), [_without(column, gone) for column in cells]
+    return _table(path, names, cells, lines, separator, rules, remarks)
+
+
+def free_text_table(split: Split, path: Path, rules: CellRules, every_row: bool) -> Table:
+    """A row that has a text stays, whatever the text says."""
+    names, remarks = split.names, _Remarks(split.notes)
+    free = find_names(rules.free_text, names)
+    records = _rows_among(split, free, every_row, remarks)
+    lines = np.array([line for line, _ in records], np.int64)
+    cells = [coded(row[index] for _, row in records) for index in range(len(names))]
+    has_text = np.array([any(row[index] for index in free) for _, row in records], bool)
+    if not (every_row or has_text.all()):
+        found, masked = _Remarks(), [*cells]
+        for index in free:
+            masked[index] = ["", "text"], has_text.astype(np.int64)
+        _rows_that_are_no_data(masked, lines, False, found)
+        without_text = set(lines[~has_text].tolist())
+        for reason, own in found.left_out.items():
+            remarks.leave_out(reason, *(line for line in own if line in without_text))
+        if gone := np.flatnonzero(np.isin(lines, [*chain(*remarks.left_out.values())])).tolist():
+            lines, cells = np.delete(lines, gone), [_without(column, gone) for column in cells]
+    return _table(path, names, cells, lines, split.separator, rules, remarks)
+
+
+def _rows_among(split: Split, free: list[int], every_row: bool, remarks: _Remarks) -> list[Record]:
+    """The records that are rows, each with a cell for every column."""
+    width, header, rows = len(split.names), [*map(_heading, split.names)], []
+    other = next((i for i, name in enumerate(header) if name and i not in free), None)
+    for line, own in split.records:
+        cells = own if len(own) == width else (own + [""] * width)[:width]
+        if len(own) <= 1 < width and not filled(own):
+            continue
+        if not (any(cells[index] for index in free) or filled(cells)):
+            if not every_row:
+                remarks.leave_out("empty", *[line] * bool(own))
+                continue
+            remarks.empty_rows.append(line)
+        elif len(own) == 1 < width and 0 not in free:
+            remarks.leave_out("text below", line)
+            continue
+        # Only a column that is not free text can show that a line is the header again.
+        elif (
+            other is not None
+            and _heading(cells[other]) == header[other]
+            and [*map(_heading, cells)] == header
+        ):
+            remarks.leave_out("repeated header", line)
+            continue
+        rows.append((line, cells))
+    return rows
+
+
+def _table(
+    path: Path,
+    names: list[str],
+    cells: list[Coded],
+    lines: np.ndarray,
+    separator: str,
+    rules: CellRules,
+    remarks: _Remarks,
+) -> Table:
     for index, name in enumerate(names):
         if not name and filled(cells[index][0]):
             if index:
                 names[index] = f"column{index + 1}"
             else:  # the row numbers that pandas and R write
-                notes.append("Left out the first column, which has no name.")
-    kept = [index for index, name in enumerate(names) if name]
-    as_text, skipped = set(find_names(text_columns, names)), unread(names, ignore, only)
-    usual = dict(zip(find_names([*notations], names), notations.values(), strict=True))
-    missing = () if verbatim else MISSING if missing is None else missing
-    columns, values = [], np.empty((len(lines), len(kept)), order="F")
-    unclear = []
+                remarks.notes.append("Left out the first column, which has no name.")
+    kept = {index: cells[index] for index, name in enumerate(names) if name}
     try:
-        for place, index in enumerate(kept):
-            if index in skipped:
-                columns.append(Column(names[index]))
-                values[:, place] = np.nan
-                continue
-            own = Cells.of(names[index], *cells[index], missing, verbatim)
-            column, readings = _read_column(
-                own, index in as_text, date_format, usual.get(index, ""), notes
-            )
-            columns.append(column)
-            values[:, place] = readings[0]
-            if len(readings) > 1 and not np.array_equal(readings[0], readings[1], equal_nan=True):
-                unclear.append((place, own, readings))
-        seen = {column.notation for column in columns} & {".", ","}
-        trained = joint_notation(mark for mark in notations.values() if mark in (".", ","))
-        for place, own, readings in unclear:
-            mark = decimal or _decimal_mark(own, seen, trained, separator, notes)
-            values[:, place] = readings[".,".index(mark)]
-            columns[place] = replace(columns[place], notation=mark)
+        columns, values = read_columns(names, kept, len(lines), rules, separator, remarks.notes)
     except CellError as error:
         raise InputError(f"{path}, line {lines[error.row]}: {error}.") from None
     return Table(
@@ -171,44 +204,6 @@ def parse_table(
         notes=[f"{path.name}: {note}" for note in remarks.sentences()],
         lines=lines,
         rows_left_out={reason: len(own) for reason, own in remarks.left_out.items()},
-    )
-
-
-def _read_column(
-    cells: Cells, as_text: bool, date_format: str | None, usual: str, notes: list[str]
-) -> tuple[Column, list[np.ndarray]]:
-    """The column and its values: twice if both a decimal point and a decimal comma fit."""
-    if not as_text:
-        if readings := cells.numbers():
-            shows_mark = len(readings) == 1 and any("." in t or "," in t for t in cells.texts)
-            mark = next(iter(readings)) if shows_mark else ""
-            return Column(cells.name, notation=mark, padded=cells.are_padded()), [
-                *readings.values()
-            ]
-        if dates := cells.dates(date_format, usual, notes.append):
-            return dates[0], [dates[1]]
-    column, codes = cells.categories(notes.append)
-    return column, [codes]
-
-
-def _decimal_mark(
-    cells: Cells, seen: set[str], trained: str, separator: str, notes: list[str]
-) -> str:
-    """For numbers such as 1.234, the mark of the rest of the file, or else that of training."""
-    if len(seen) == 1:
-        return next(iter(seen))
-    example = next(index for index, text in enumerate(cells.texts) if "." in text or "," in text)
-    plain = not seen and separator != ";" and not any("," in text for text in cells.texts)
-    if trained and not (plain and trained == "."):
-        notes.append(
-            f"In '{cells.name}', numbers such as '{cells.texts[example]}' are read with the "
-            f'decimal mark of training, "{trained}".'
-        )
-        return trained
-    if plain:
-        return "."
-    raise cells.error(
-        example, ', whose mark may set off decimals or thousands. Set data.decimal to "." or ","'
     )
 
 
@@ -271,7 +266,11 @@ def _split(line: int, row: str, below: Iterator[tuple[int, str]], separator: str
     try:
         return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
-        raise CellError(line, f"a quote is misplaced, or a cell is too long ({error})") from None
+        raise CellError(
+            line,
+            f"a quote is misplaced, or a cell is too long ({error}). If a column holds free text, "
+            "name it in data.text",
+        ) from None
 
 
 def _records(text: str, separator: str) -> Iterator[Record]:

@@ -1,6 +1,7 @@
 """Typed tables: Parquet files and pandas data frames, by way of Arrow."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import pyarrow.parquet as pq
 from fedlab.base.errors import InputError
 
 from ..table import DATE, Column, Table, find_names, require_room, unread
-from .cells import CellError, Cells
+from .cells import CellError, Cells, as_written
+from .columns import with_list_names
 from .totals import find_totals
 
 MAX_UNPACKED_BYTES = 4 << 30
@@ -22,6 +24,7 @@ def read_parquet(
     path: Path,
     *,
     text_columns: Sequence[str] = (),
+    free_text: Sequence[str] = (),
     ignore: Sequence[str] = (),
     only: Sequence[str] = (),
     verbatim: bool = False,
@@ -43,24 +46,36 @@ def read_parquet(
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
     return from_arrow(
-        arrow, str(path), text_columns, ignore, only, verbatim, date_format, notations
+        arrow, str(path), text_columns, ignore, only, verbatim, date_format, notations, free_text
     )
 
 
-def from_frame(frame: Any, like: Table, date_format: str | None, verbatim: bool) -> Table:
+def from_frame(
+    frame: Any, like: Table, date_format: str | None, verbatim: bool, free_text: Sequence[str] = ()
+) -> Table:
     if not hasattr(frame, "iloc"):
         raise InputError(
             f"rows come as a path or a pandas data frame, not a {type(frame).__name__}."
         )
     frame = frame.rename(columns=str)
-    frame = frame.drop(columns=frame.columns[sorted(unread(list(frame), (), like.names))])
+    others = unread(list(frame), (), with_list_names([*like.names, *free_text]))
+    frame = frame.drop(columns=frame.columns[sorted(others)])
+    for index in set(find_names(free_text, list(frame))) - {-1}:
+        if frame.dtypes.iloc[index] == "object":  # Arrow takes no number among texts
+            frame.isetitem(index, frame.iloc[:, index].map(_text_if_plain, na_action="ignore"))
     text = [column.name for column in like.columns if column.categories is not None]
     try:
         arrow = pa.Table.from_pandas(frame, preserve_index=False)
     except (pa.ArrowException, ValueError) as error:
         raise InputError(f"cannot read the data frame: {error}.") from None
     notations = {column.name: column.notation for column in like.columns}
-    return from_arrow(arrow, "the data frame", text, (), (), verbatim, date_format, notations)
+    return from_arrow(
+        arrow, "the data frame", text, (), (), verbatim, date_format, notations, free_text
+    )
+
+
+def _text_if_plain(value: Any) -> Any:
+    return str(value) if isinstance(value, Number) else value
 
 
 def from_arrow(
@@ -72,14 +87,18 @@ def from_arrow(
     verbatim: bool = False,
     date_format: str | None = None,
     notations: Mapping[str, str] | None = None,
+    free_text: Sequence[str] = (),
 ) -> Table:
     names, notes = arrow.column_names, list[str]()
-    as_text, skipped = set(find_names(text_columns, names)), unread(names, ignore, only)
+    as_text, free = set(find_names(text_columns, names)), set(find_names(free_text, names))
+    skipped = unread(names, ignore, with_list_names(only))
     notations = notations or {}
     usual = dict(zip(find_names([*notations], names), notations.values(), strict=True))
     read: list[tuple[Column, np.ndarray]] = []
     for index, name in enumerate(names):
-        if index in skipped:
+        if index in free:
+            read.append(_free_text(name, arrow.column(index), source))
+        elif index in skipped:
             read.append((Column(name), np.full(len(arrow), np.nan)))
         elif not name.startswith("__index_level_"):
             try:
@@ -102,9 +121,23 @@ def from_arrow(
     values = np.empty((len(arrow), len(read)), order="F")
     for index, (_, own) in enumerate(read):
         values[:, index] = own
-    if totals := _totals(read):
+    if not free_text and (totals := _totals(read)):
         notes.append(f"Kept row {totals[-1] + 1} of {source}, which may hold totals.")
     return Table(values, [column for column, _ in read], source=source, notes=notes)
+
+
+def _free_text(name: str, chunks: pa.ChunkedArray, source: str) -> tuple[Column, np.ndarray]:
+    try:
+        if not pa.types.is_dictionary(chunks.type):
+            chunks = chunks.cast(pa.large_string()).dictionary_encode()
+        coded = chunks.combine_chunks()
+        texts = [text or "" for text in coded.dictionary.cast(pa.large_string()).to_pylist()]
+    except pa.ArrowException:
+        raise InputError(
+            f"the column '{name}' of {source} has the type {chunks.type}, and holds no text. "
+            "Name a column with one string in each row."
+        ) from None
+    return as_written(name, texts, np.array(coded.indices.cast(pa.int64()).fill_null(-1)))
 
 
 def _totals(read: list[tuple[Column, np.ndarray]]) -> list[int]:

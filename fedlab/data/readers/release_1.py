@@ -5,9 +5,8 @@ A run that it started keeps these rules: one row more or less would change the w
 
 import sys
 
-from .cells import MISSING
+from .cells import MISSING, Coded
 from .header import Record, filled, numeric
-from .totals import Coded
 
 
 def read_header(sample: list[Record], header: bool | None) -> tuple[list[str], int]:

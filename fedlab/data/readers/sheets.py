@@ -12,7 +12,9 @@ from typing import Any
 from fedlab.base.errors import InputError, suggest
 
 from ..table import Table
-from .delimited import parse_table
+from .columns import CellRules
+from .delimited import free_text_table, parse_table
+from .free_text import split_sheet
 
 MAX_UNPACKED_BYTES = 512 << 20
 MAX_SHEET_CELLS = 1 << 24
@@ -23,6 +25,7 @@ def read_xlsx(
     *,
     sheet: str | int | None = None,
     text_columns: Sequence[str] = (),
+    free_text: Sequence[str] = (),
     ignore: Sequence[str] = (),
     only: Sequence[str] = (),
     verbatim: bool = False,
@@ -34,35 +37,45 @@ def read_xlsx(
     every_row: bool = False,
 ) -> Table:
     """An Excel workbook's first sheet, or the one with this name or number."""
-    notes, text, has_fractions, size = list[str](), io.StringIO(), False, 0
-    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    notes: list[str] = []
     rows = _read_rows(path, sheet, every_row, notes)
     width = max(map(len, rows), default=0)
     if len(rows) * width > MAX_SHEET_CELLS:
         raise _too_large(path)
-    for row in rows:
-        has_fractions |= any(isinstance(value, float) and value % 1 for value in row)
-        cells = [_text(value, decimal or ".") for value in row]
-        size += writer.writerow(cells + [""] * (width - len(cells)))
-        if size > MAX_UNPACKED_BYTES:  # one long text may stand in many cells
-            raise _too_large(path)
-    table = parse_table(
-        text.getvalue(),
-        path,
-        "\t",
+    # One long text may stand in many cells.
+    if sum(len(v) for row in rows for v in row if isinstance(v, str)) > MAX_UNPACKED_BYTES:
+        raise _too_large(path)
+    has_fractions = any(isinstance(value, float) and value % 1 for row in rows for value in row)
+    rules = CellRules(
         text_columns=text_columns,
+        free_text=free_text,
         ignore=ignore,
         only=only,
         verbatim=verbatim,
         decimal=decimal or ("." if has_fractions else None),
-        header=header,
         missing=missing,
         date_format=date_format,
-        notations=notations or {},
-        every_row=every_row,
+        notations=notations,
     )
+    texts = ([_text(value, decimal or ".") for value in row] for row in rows)
+    if free_text:
+        records = [(line, _whole_row(cells, width)) for line, cells in enumerate(texts, 1)]
+        table = free_text_table(split_sheet(records, path, header, rules), path, rules, every_row)
+    else:
+        text = io.StringIO()
+        # Each cell on one line, so that a message's line is the sheet's row.
+        csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
+            [" ".join(cell.splitlines()) for cell in cells] + [""] * (width - len(cells))
+            for cells in texts
+        )
+        table = parse_table(text.getvalue(), path, "\t", rules, header, every_row)
     table.notes[:0] = [f"{path.name}: {note}" for note in notes]
     return table
+
+
+def _whole_row(cells: list[str], width: int) -> list[str]:
+    # Excel stores a carriage return in this escape, which openpyxl leaves in the text.
+    return [cell.replace("_x000D_", "\r") for cell in cells] + [""] * (width - len(cells))
 
 
 def _read_rows(
@@ -124,8 +137,7 @@ def _trimmed_rows(sheet: Any, path: Path) -> Iterator[tuple[Any, ...]]:
 def _text(value: Any, mark: str) -> str:
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() else repr(value).replace(".", mark)
-    # On one line, so that a message's line is the sheet's row.
-    return "" if value is None else " ".join(str(value).splitlines())
+    return "" if value is None else str(value)
 
 
 def _too_large(path: Path) -> InputError:

@@ -6,10 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from .cells import number
-
-Coded = tuple[list[str], np.ndarray]
-"""A column's distinct texts, and each row's position among them."""
+from .cells import Coded, number
 
 _SUM = r"(?:grand |sub-? ?)?totals?|sum|summe|gesamt\w*|totale|totaal"
 _TOTAL = re.compile(rf"(?:{_SUM}) ?:?", re.IGNORECASE)
