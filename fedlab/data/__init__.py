@@ -3,6 +3,7 @@
 NAMES = {
     "data": {
         "file": ".files:File",
+        "text": ".text.source:TextFile",
     },
     "partitioner": {
         "iid": ".partition:IID",

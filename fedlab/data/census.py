@@ -52,7 +52,7 @@ def take_census(
                 np.fmax.reduce(inputs.values, axis=0, initial=-np.inf, dtype=float),
             ]
         )
-    if table.arrays is not None:
+    if table.arrays is not None and not table.is_text:
         census["channels"] = _moments(table.arrays, min_count)
     if task == "multilabel":
         counts = label_matrix(labels).sum(0)
@@ -163,6 +163,13 @@ def agree_on_schema(censuses: list[Tree]) -> Schema:
 
 
 def _agree_on_inputs(schema: Schema, censuses: list[Tree]) -> None:
+    if "text" in censuses[0]:
+        schema.text, schema.shape = list(censuses[0]["text"]), (0,)
+        schema.base = {"tokenizer": censuses[0]["tokenizer"]}
+        if misfit := _odd_one(censuses, [str(census["tokenizer"]) for census in censuses]):
+            odd, usual = (census["source"] for census in misfit)
+            raise InputError(f"{odd} has another tokenizer than {usual}. Give both the same model.")
+        return
     if "channels" in censuses[0]:
         schema.mean, schema.scale = _mean_and_scale([census["channels"] for census in censuses])
         return

@@ -21,6 +21,8 @@ from .sensitive import memberships
 from .source import DataSource
 from .spelling import recode
 from .table import DATES, Column, Table, as_categories, find_names
+from .text import new_texts
+from .text.source import TextFile
 
 MAX_WARNINGS = 20
 
@@ -34,11 +36,13 @@ def read_inputs(
     schema: Schema,
     source: DataSource | None = None,
     warn: Callable[[str], None] = lambda _: None,
-) -> Tensor | csr_array:
+) -> Any:
     """The rows of a file or a data frame, in their order, encoded for a trained model.
 
     They need no labels. `source` is the run's [data] table, which says how its files are written.
     """
+    if isinstance(source, TextFile):
+        return source.tokens(new_texts.read_texts(rows, schema, source, warn), schema, warn)
     return _encoded(_read(rows, _like(schema, schema.columns), source), schema, source, warn)
 
 
@@ -46,10 +50,12 @@ def read_labelled(
     path: str | PathLike[str], schema: Schema, source: DataSource, warn: Callable[[str], None]
 ) -> Rows:
     """The rows of a file that have their labels, encoded to score a trained model."""
-    if not schema.labels:
-        raise InputError("this run's rows did not come from a table or arrays. Leave out the file.")
     if not Path(path).exists():
         raise InputError(f"{path} does not exist. Check the path.")
+    if isinstance(source, TextFile):
+        return new_texts.read_labelled(path, schema, source, warn)
+    if not schema.labels:
+        raise InputError("this run's rows did not come from a table or arrays. Leave out the file.")
     file = File.model_validate(source._reader_settings() | {"name": "file", "path": str(path)})
     classes = [Column(name, ()) for name in schema.labels if schema.task == "classification"]
     like = _like(schema, [*schema.columns, *schema.sensitive, *classes])
@@ -92,6 +98,8 @@ def read_column(
     rows: Any, name: str, source: DataSource | None = None, schema: Schema | None = None
 ) -> list[str]:
     """A column's text, such as an identifier, for each row that `read_inputs` returns."""
+    if schema and isinstance(source, TextFile):
+        return new_texts.read_kept(rows, name, schema, source)
     # With the inputs' names, the same line is taken for the header.
     inputs = [column.name for column in schema.columns] if schema else []
     names = inputs if find_names([name], inputs) != [-1] else [*inputs, name]

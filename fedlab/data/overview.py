@@ -83,6 +83,8 @@ def _clients(schema: Schema, clients: int, counts: Sequence[Tree], censuses: lis
 
 
 def _inputs(schema: Schema) -> str:
+    if schema.text:
+        return f"the text in {quoted(schema.text)}"
     if not schema.columns:
         is_array = schema.shape and all(schema.shape)
         return f"of the shape {' × '.join(map(str, schema.shape))}" if is_array else ""

@@ -97,6 +97,8 @@ class TableData(PartitionedData):
     """Only then does the census tell a single row's value, or more than the schema needs."""
     test_file: bool = False
     """Whether the test rows came apart from the others."""
+    encoder: Callable[[Table, Schema], Rows] | None = None
+    """For inputs that the schema alone cannot encode."""
 
     def census(self, shard: range) -> Tree:
         own = np.flatnonzero(self.owners[TRAIN] % shard.step == shard.start)
@@ -121,6 +123,8 @@ class TableData(PartitionedData):
 
     def _encode(self, table: Table, schema: Schema) -> Rows:
         try:
+            if self.encoder:
+                return self.encoder(table, schema)
             groups = memberships(table, schema.sensitive)
             return Rows(schema.encode_inputs(table), schema.encode_targets(table), sensitive=groups)
         except UnknownClass:

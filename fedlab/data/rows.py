@@ -31,6 +31,8 @@ class Rows:
 
     collated: ClassVar[bool] = False
     """Whether a batch's rows are padded or mixed together, so that clients cannot share one."""
+    knows_targets: ClassVar[bool] = True
+    """False if a row has its true target only once it is read."""
 
     def __len__(self) -> int:
         return len(self.targets)

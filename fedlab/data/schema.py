@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from .labels import class_numbers, label_matrix
 from .table import Column, Table
 
 SCHEMA_FILE = "schema.json"
+CAUSAL_LM = "causal-lm"
 
 
 @dataclass
@@ -50,9 +52,15 @@ class Schema:
     """For each column of sparse rows that are not centred, what its values are divided by."""
     bounds: list[list[float]] = field(default_factory=list, compare=False)
     """For each column, the values below and above which a new one is far from those of training."""
+    text: list[str] = field(default_factory=list)
+    """The columns that a tokenizer encodes. Then there are no other inputs."""
+    base: dict[str, Any] = field(default_factory=dict)
+    """Checksums of what each party loads by itself: frozen `weights`, and a `tokenizer`."""
 
     def to_tree(self) -> Tree:
-        return vars(self) | {
+        # Without those two where they are empty, as earlier runs stored it.
+        tree = {k: own for k, own in vars(self).items() if own or k not in ("text", "base")}
+        return tree | {
             key: [_column_tree(column) for column in getattr(self, key)]
             for key in ("columns", "sensitive")
         }

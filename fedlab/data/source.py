@@ -16,7 +16,7 @@ from fedlab.protocol.workload import Node
 
 from .partition import Partitioner
 from .rows import Pool
-from .schema import Schema
+from .schema import CAUSAL_LM, Schema
 
 
 class ClientData(ABC):
@@ -78,6 +78,15 @@ class DataSource(Plugin):
 
     name: str = "digits"
 
+    @classmethod
+    def chosen_by(cls, table: Mapping[str, Any]) -> tuple[str, type[Self]]:
+        """A file with any setting for text is read as text."""
+        name, found = super().chosen_by(table)
+        has_text = table.keys() & {"text", "prompt", "response", "max_length"}
+        if name == "file" and (has_text or table.get("task") == CAUSAL_LM):
+            return super().chosen_by({"name": "text"})
+        return name, found
+
     def open(self, clients: Partitioner, seed: int, node: Node) -> ClientData:
         raise NotImplementedError
 
@@ -89,6 +98,10 @@ class DataSource(Plugin):
 
     def _for_model(self, embeds: Callable[[tuple[int, ...]], bool]) -> Self:
         """`embeds` tells whether the run's model, built for inputs of a shape, looks up tokens."""
+        return self
+
+    def _with_tokenizer(self, tokenizer: Callable[[], Any]) -> Self:
+        """`tokenizer` loads that of the run's model, or raises InputError if it has none."""
         return self
 
     def _reader_settings(self) -> dict[str, Any]:

@@ -74,6 +74,11 @@ class Table:
         """Empty for plain columns."""
         return self.shape or () if self.arrays is None else self.arrays.shape[1:]
 
+    @property
+    def is_text(self) -> bool:
+        """Whether `arrays` holds each row's texts."""
+        return self.arrays is not None and self.arrays.dtype == object
+
     def take(self, rows: np.ndarray) -> "Table":
         if len(rows) == len(self) and (rows == np.arange(len(self))).all():
             return self

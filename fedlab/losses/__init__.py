@@ -6,6 +6,7 @@ NAMES = {
         "multilabel": "fedlab.core:Multilabel",
         "regression": "fedlab.core:Regression",
         "text": ".next_character:NextCharacter",
+        "causal-lm": ".causal_lm:CausalLM",
         "segmentation": ".positions:Segmentation",
         "tagging": ".positions:Tagging",
         "glvq": ".glvq:GLVQ",

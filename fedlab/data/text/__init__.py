@@ -1,0 +1,1 @@
+"""Rows of text: how they are read, and turned into tokens."""

@@ -1,0 +1,133 @@
+"""From texts to tokens, by a pretrained model's own tokenizer and chat template."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedlab.base.errors import InputError
+
+from .tokens import Tokens
+
+USUAL_LENGTH = 512
+_BATCH_ROWS = 1024
+
+
+class TextEncoder:
+    """Each method also returns how many rows it had to cut."""
+
+    def __init__(self, tokenizer: Any, max_length: int | None) -> None:
+        self.tokenizer, limit = tokenizer, tokenizer.model_max_length
+        self.max_length = max_length or min(limit, USUAL_LENGTH)
+        if self.max_length > limit:
+            raise InputError(
+                f"data.max_length is {max_length}, but the model takes {limit} tokens. Lower it."
+            )
+
+    def digest(self) -> str:
+        """Parties with the same one give a text the same tokens."""
+        facts = sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    def texts(self, texts: np.ndarray) -> tuple[Tokens, int]:
+        """One text or a pair in each row, to classify. The longer one of a pair is cut first."""
+        least = self.tokenizer.num_special_tokens_to_add(pair=texts.shape[1] > 1) + texts.shape[1]
+        if self.max_length < least:
+            raise InputError(
+                f"data.max_length leaves no room for text. Raise it to {least} or more."
+            )
+        parts: dict[str, list[list[int]]] = defaultdict(list, input_ids=[])
+        cut = 0
+        for rows in _batches(texts):
+            found = self._encoded(*rows.T.tolist(), limit=self.max_length + 1)
+            for place, ids in enumerate(found["input_ids"]):
+                own = {name: part[place] for name, part in found.items()}
+                if len(ids) > self.max_length:
+                    again = self._encoded(*([text] for text in rows[place]), limit=self.max_length)
+                    own, cut = {name: part[0] for name, part in again.items()}, cut + 1
+                for name, part in own.items():  # a model takes no row without any token
+                    parts[name].append(part or [self._pad if name == "input_ids" else 0])
+        return Tokens(parts, self._pad), cut
+
+    def documents(self, texts: np.ndarray) -> tuple[Tokens, int]:
+        """For a language model: each row's text, and the token that ends it."""
+        rows = [ids + self._end for ids in self._ids(texts[:, 0].tolist(), special=True)]
+        cut = sum(len(ids) > self.max_length for ids in rows)
+        return Tokens({"input_ids": [ids[: self.max_length] for ids in rows]}, self._pad), cut
+
+    def passages(self, text: str) -> list[np.ndarray]:
+        """A long text as rows of `max_length` tokens. Only the last may be shorter."""
+        pieces = re.findall(r"(?s).{1,100000}\S*", text)  # a whole book would take much memory
+        ids = np.concatenate([[], *self._ids(pieces, special=False)]).astype(np.int32)
+        return [ids[at : at + self.max_length] for at in range(0, len(ids) - 1, self.max_length)]
+
+    def dialogues(self, texts: np.ndarray) -> tuple[Tokens, int]:
+        """A prompt and a response in each row. Each may keep at least half of the tokens."""
+        asked = [*map(self._as_prompt, texts[:, 0])]
+        answers = [self._as_response(*row, given) for row, given in zip(texts, asked, strict=True)]
+        rows, given, cut = [], [], 0
+        pairs = zip(self._prompt_ids(asked), self._ids(answers, special=False), strict=True)
+        for prompt, response in pairs:
+            cut += len(prompt) + len(response) > self.max_length
+            room = max(self.max_length - len(response), self.max_length // 2)
+            given.append(len(prompt := prompt[-room:]))
+            rows.append((prompt + response)[: self.max_length])
+        return Tokens({"input_ids": rows}, self._pad, given), cut
+
+    def prompts(self, texts: Sequence[str], chat: bool, room: int) -> tuple[Tokens, int]:
+        """For a model to go on from, by up to `room` tokens. A long one loses its start."""
+        if (limit := self.tokenizer.model_max_length - room) < 1:
+            raise InputError(f"the model takes {limit + room} tokens in all. Ask for fewer.")
+        if chat:
+            rows = self._prompt_ids([*map(self._as_prompt, texts)])
+        else:
+            rows = self._ids([*texts], special=True)
+        kept = [ids[-limit:] or [self._pad] for ids in rows]
+        return Tokens({"input_ids": kept}, self._pad), sum(len(ids) > limit for ids in rows)
+
+    @property
+    def _pad(self) -> int:
+        return int(self.tokenizer.pad_token_id)
+
+    @property
+    def _end(self) -> list[int]:
+        return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+
+    def _as_prompt(self, prompt: str) -> str:
+        if not self.tokenizer.chat_template:
+            return f"{prompt}\n"
+        return self._templated([{"role": "user", "content": prompt}], add_generation_prompt=True)
+
+    def _as_response(self, prompt: str, response: str, asked: str) -> str:
+        """What follows `asked`, up to the mark that ends the turn."""
+        if self.tokenizer.chat_template:
+            turns = [
+                {"role": "user", "content": prompt},
+                {"role": "assistant", "content": response},
+            ]
+            if (whole := self._templated(turns)).startswith(asked):
+                return whole.removeprefix(asked)
+        return response + (self.tokenizer.eos_token or "")
+
+    def _templated(self, turns: list[dict[str, str]], **options: bool) -> str:
+        return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
+
+    def _prompt_ids(self, asked: list[str]) -> list[list[int]]:
+        return self._ids(asked, special=not self.tokenizer.chat_template)  # a template has them
+
+    def _ids(self, texts: list[str], special: bool) -> list[list[int]]:
+        options = {"add_special_tokens": special, "verbose": False}
+        found = (self.tokenizer(batch, **options)["input_ids"] for batch in _batches(texts))
+        return [ids for batch in found for ids in batch]
+
+    def _encoded(self, *columns: list[str], limit: int) -> dict[str, list[list[int]]]:
+        options = {"truncation": True, "max_length": limit, "return_attention_mask": False}
+        return dict(self.tokenizer(*columns, **options))
+
+
+def _batches(rows: Any) -> Iterator[Any]:
+    return (rows[start : start + _BATCH_ROWS] for start in range(0, len(rows), _BATCH_ROWS))

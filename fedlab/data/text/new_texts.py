@@ -1,0 +1,87 @@
+"""Reads the texts that a trained model is applied to."""
+
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedlab.base.errors import InputError
+from fedlab.base.text import read_text
+from fedlab.protocol.workload import Node
+
+from ..files import File
+from ..formats import ending
+from ..rows import Rows
+from ..schema import Schema
+from ..table import Column, Table, find_names
+from ..wording import counted
+from .source import PLAIN_ENDINGS, TextFile, blank_texts
+
+
+def read_texts(rows: Any, schema: Schema, source: TextFile, warn: Callable[[str], None]) -> Table:
+    """Every row, in order. `rows` is a table, a data frame, a file of lines or a list of texts."""
+    columns = _inputs(schema, source)
+    table = source.with_texts(read_columns(rows, columns, source), columns)
+    for text in table.notes:
+        warn(text)
+    if empty := int(blank_texts(table).all(1).sum()):
+        warn(f"The text is empty in {empty:,} of {counted(len(table), 'row')}.")
+    return table
+
+
+def read_kept(rows: Any, name: str, schema: Schema, source: TextFile) -> list[str]:
+    """Another column of the same rows, as it is written."""
+    columns = _inputs(schema, source)
+    more = [name] if find_names([name], columns) == [-1] else []
+    return read_columns(rows, columns, source, more).texts(name)
+
+
+def read_labelled(
+    path: str | PathLike[str], schema: Schema, source: TextFile, warn: Callable[[str], None]
+) -> Rows:
+    forms = {"format", "separator", "header", "group_column", "date_column", "label"}
+    file = source.model_copy(update=dict.fromkeys(forms) | source._reader_settings())
+    file = file.model_copy(update={"label": schema.labels or None, "categorical": []})
+    codes = schema.labels if schema.task == "classification" else []
+    node = Node({}, simulated=True)
+    table = file._labelled(file.read(Path(path), codes=codes), Path(path), node)
+    for text in node.notes:
+        warn(text)
+    return file.encode(table, schema, warn)
+
+
+def read_columns(
+    rows: Any, columns: list[str], source: TextFile, more: Sequence[str] = ()
+) -> Table:
+    names = [*columns, *more]
+    like = Table(np.empty((0, len(names))), [Column(name, ()) for name in names])
+    if isinstance(rows, list | tuple):
+        return _listed(rows, columns, "the list")
+    if not isinstance(rows, str | PathLike):
+        from ..readers.frames import from_frame
+
+        return from_frame(rows, like, None, True, free_text=names)
+    if not (path := Path(rows)).exists():
+        raise InputError(f"{rows} does not exist. Check the path.")
+    if len(columns) == 1 and ending(path) in PLAIN_ENDINGS:
+        lines = read_text(path).removesuffix("\n").split("\n")
+        if find_names(columns, lines[0].replace("\t", ",").replace(";", ",").split(",")) == [-1]:
+            return _listed(lines, columns, str(path))
+    file = File.model_validate(source._reader_settings() | {"name": "file", "path": str(path)})
+    return file.read(path, like, only=names, free_text=names, every_row=True)
+
+
+def _inputs(schema: Schema, source: TextFile) -> list[str]:
+    return schema.text[:1] if source.is_causal else schema.text
+
+
+def _listed(rows: Sequence[Any], columns: list[str], name: str) -> Table:
+    cells = [row if isinstance(row, list | tuple) else [row] for row in rows]
+    fit = (len(row) == len(columns) and all(isinstance(one, str) for one in row) for row in cells)
+    if not (cells and all(fit)):
+        raise InputError(f"{name} must hold {'pairs of ' * (len(columns) > 1)}texts.")
+    named = [Column(own, tuple(row[at] for row in cells)) for at, own in enumerate(columns)]
+    codes = np.arange(len(cells), dtype=float)[:, None].repeat(len(columns), 1)
+    return Table(codes, named, source=name)
