@@ -89,7 +89,7 @@ def inspect(experiment: Source, *overrides: Override) -> None:
 def new_job(
     source: Source, overrides: tuple[Override, ...], out: str | PathLike[str] | None, quiet: bool
 ) -> Iterator[Job]:
-    experiment = load_experiment(source, overrides)
+    experiment = load_experiment(source, overrides).pinned()
     folder = RunFolder.create(
         out, experiment.workload if isinstance(source, Mapping) else label_of(source)
     )

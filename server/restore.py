@@ -6,6 +6,7 @@ import numpy as np
 
 from fedlab.base.codec import leaves
 from fedlab.core import InputError, RunError, Tree
+from fedlab.core.frozen import OTHER_BASE, are_same_weights
 from fedlab.data.earlier import with_stored_schemas
 from fedlab.protocol import checkpoint
 from fedlab.protocol.checkpoint import Checkpoint
@@ -29,6 +30,7 @@ def restore(
                 raise LostState("the file is damaged")
             if lines < found.round - 1:
                 raise LostState("metrics.jsonl lacks some of its rounds")
+            _require_same_base(found.agreed, agreed)
             if not _alike(found.agreed, with_stored_schemas(agreed, found.agreed)):
                 raise InputError(f"{CHANGED_DATA}. Restore it, or start a new run.")
             nodes.prepare(found.agreed, found.versions)
@@ -46,6 +48,16 @@ def restore(
     if lines:
         note("No checkpoint can be used. Starting again from round 1.")
     return None
+
+
+def _require_same_base(stored: Tree, fresh: Tree) -> None:
+    if not all(isinstance(own, dict) and "schema" in own for own in (stored, fresh)):
+        return
+    old, new = stored["schema"].get("base", {}), fresh["schema"].get("base", {})
+    same_weights = are_same_weights(old.get("weights", []), new.get("weights", []))
+    if not same_weights or old.get("tokenizer") != new.get("tokenizer"):
+        what = "tokenizer differs" if same_weights else "frozen weights differ"
+        raise InputError(f"{OTHER_BASE}: its {what}. Restore it, or start a new run.")
 
 
 def started_by_release_1(folder: RunFolder) -> bool:

@@ -114,7 +114,7 @@ def test_built_in_methods_keep_to_the_public_api():
 @pytest.mark.parametrize(
     ("file", "line"),
     [
-        ("experiments/a.py", "from fedlab.core.model import Network"),
+        ("experiments/a.py", "from fedlab.core.network import Network"),
         ("experiments/a.py", "from fedlab.core import accounting"),
         ("experiments/a.py", "import fedlab.base.codec"),
         ("experiments/a.py", "from ..server import loop"),

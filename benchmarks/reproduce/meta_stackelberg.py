@@ -10,7 +10,7 @@ from torch import Tensor
 
 import fedlab
 from fedlab.core import Scene, Schema
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.protocol.config import load_experiment, to_raw
 from fedlab.strategies.aggregators.stackelberg import meta
 from fedlab.strategies.aggregators.stackelberg.game import Game

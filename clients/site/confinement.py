@@ -1,5 +1,6 @@
 """Keeps an experiment that came in a message from naming a site's own code and files."""
 
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -40,9 +41,29 @@ def only_allowed_code(own: Mapping[str, Any]) -> Iterator[None]:
 
     before, registry.admit = registry.admit, admit
     try:
-        yield
+        with only_allowed_bases(own):
+            yield
     finally:
         registry.admit = before
+
+
+@contextmanager
+def only_allowed_bases(own: Mapping[str, Any]) -> Iterator[None]:
+    """`models` maps each pretrained model that a site allows to its folder, or to its own name."""
+    allowed = json.loads(own.get("models", "{}"))
+
+    def admit(wanted: str) -> str:
+        # A folder on the server's machine goes by its last part.
+        name = PurePosixPath(wanted).name if wanted.startswith("/") else wanted
+        if name not in allowed:
+            raise SiteRule(f"its site.toml lists '{name}' neither in models nor in model_folders.")
+        return str(allowed[name])
+
+    before, registry.admit_base = registry.admit_base, admit
+    try:
+        yield
+    finally:
+        registry.admit_base = before
 
 
 def _is_agreed(found: Any, modules: list[str]) -> bool:

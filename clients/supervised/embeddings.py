@@ -7,13 +7,14 @@ from torch import Tensor
 
 from fedlab.core import Node, Schema, SupervisedExperiment, seeded_torch
 from fedlab.core.calling import LOOKUPS
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.data.source import ClientData
 
 
 def open_data(experiment: SupervisedExperiment, node: Node) -> ClientData:
     """The clients' rows, as the experiment's model takes them."""
     source = experiment.data._for_model(partial(embeds, experiment))
+    source = source._with_tokenizer(experiment.model._tokenizer)
     return source.open(experiment.clients, experiment.seed, node)
 
 

@@ -147,7 +147,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         if not self._has_rows(client):
             return Update(weight=0)
         pool, counts = self._data.train([client.id]), []
-        if not pool.rows.collated:  # such rows have their targets only once they are read
+        if pool.rows.knows_targets:
             targets = pool.rows.targets[torch.from_numpy(pool.row_numbers())]
             if self._kind == "classification" and targets.ndim == 1:
                 counts = targets.bincount(minlength=self._outputs).tolist()

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fedlab.core import Penalty, Pool, Rows, Tensors
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 
-from ..training.scoring import blocks
+from ..training.scoring import BLOCK_ROWS, blocks
 
 
 def penalty_sums(
@@ -17,7 +17,11 @@ def penalty_sums(
     network.load(weights)
     network.module.eval()
     everyone = pool.rows.on(network.device)
-    return added(everyone, pool, lambda rows: penalty.statistics(network(rows.inputs), rows))
+
+    def sums(rows: Rows) -> Mapping[str, Tensor]:
+        return penalty.statistics(network(rows.inputs), rows)
+
+    return added(everyone, pool, sums, network.block_rows)
 
 
 def per_row(sums: Tensors, pool: Pool) -> Tensors:
@@ -25,9 +29,11 @@ def per_row(sums: Tensors, pool: Pool) -> Tensors:
 
 
 @torch.no_grad()
-def added(rows: Rows, pool: Pool, sums: Callable[[Rows], Mapping[str, Tensor]]) -> Tensors:
+def added(
+    rows: Rows, pool: Pool, sums: Callable[[Rows], Mapping[str, Tensor]], most: int = BLOCK_ROWS
+) -> Tensors:
     total, numbers = Tensors(), torch.from_numpy(pool.row_numbers())
-    for block in blocks(pool):
+    for block in blocks(pool, most):
         found = Tensors(sums(rows.take(numbers[block]))).to("cpu")
         total = total + found if total else found
     return total

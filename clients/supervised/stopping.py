@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from fedlab.core import InputError, Task, seeded_torch, suggest
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.core.scoring import EarlyStopping
 from fedlab.workloads.supervised.scorer import Scorer
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedlab.core import Groups, LearningExperiment, LocalRun, Tensors
 from fedlab.core.local_run import OFFSET, SUM, Descent
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.core.stacked import Gradient, formed
 
 from .device import precision

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedlab.core import Batch, Rows, Task, Tensors, generator
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 
 from .trainer import Chunk
 
@@ -30,7 +30,7 @@ class ClientBatch(Batch):
                 return functional_call(_Forward(self._network), named, (self.rows.inputs,))
 
     def loss(self, outputs: Any) -> Tensor:
-        return self._task.loss(self.rows.pick(outputs), self.rows.targets).mean()
+        return self._task.batch_loss(self.rows.pick(outputs), self.rows.targets)
 
     @torch.enable_grad()
     def gradient(self, weights: Tensors) -> Tensors:
@@ -64,7 +64,7 @@ def client_batches(
     numbers, rows = chunk.pool.of([place]).row_numbers(), chunk.pool.rows.on(network.device)
     if size:
         numbers = generator(seed, "rows", chunk.clients[place], chunk.round).permutation(numbers)
-    for part in torch.from_numpy(numbers).split(size or BLOCK_ROWS):
+    for part in torch.from_numpy(numbers).split(size or min(BLOCK_ROWS, network.block_rows)):
         yield ClientBatch(network, task, rows.take(part), len(part) / len(numbers))
 
 

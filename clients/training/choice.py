@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import cast
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from fedlab.core import (
@@ -17,7 +16,8 @@ from fedlab.core import (
     Task,
     choose_device,
 )
-from fedlab.core.model import Network, is_users
+from fedlab.core.model import is_users
+from fedlab.core.network import Network
 from fedlab.plugins.compatibility import Traits, check_compatible
 
 from .batched import BatchedTrainer
@@ -78,7 +78,7 @@ def choose_trainer(
     if trial.rows.collated:
         return PlainTrainer(experiment, network, task)
     gradients = stacked_gradients(network, task)
-    obstacle = _known_obstacle(experiment, network.module, penalized)
+    obstacle = _known_obstacle(experiment, network, penalized)
     is_known = not (is_users(experiment.model) or is_users(task))
     if not obstacle and not (is_known and _has_own_gradients(network.module)):
         obstacle = stacking_obstacle(experiment, network, task, gradients, trial, node)
@@ -127,22 +127,25 @@ def _vmaps(
 
 
 def _known_obstacle(
-    experiment: LearningExperiment, module: nn.Module, penalized: bool
+    experiment: LearningExperiment, network: Network, penalized: bool
 ) -> str | None:
+    module = network.module
     if penalized:
         return "a penalty concerns a client's whole batch"
     if experiment.train.accumulate > 1:
         return "train.accumulate holds one batch in memory at a time"
     if why := experiment.strategy.why_one_at_a_time():
         return why
+    if experiment.adapter and (why := experiment.adapter.why_one_at_a_time()):
+        return why
     if how := experiment.ruled_out(Property.SGD):
         return f"only SGD with momentum is batched, and {how}"
     if _needs_cudnn(experiment, module):
         return "on a GPU, vmap cannot run the model's recurrent layers"
-    for part in module.modules():
-        if isinstance(part, _BatchNorm):
-            return "the model has BatchNorm, whose statistics padding would corrupt"
-        if isinstance(part, _DropoutNd) and part.p > 0:
+    if network.has_batch_statistics():
+        return "the model has BatchNorm, whose statistics padding would corrupt"
+    for part in module.train().modules():
+        if isinstance(part, _DropoutNd) and part.p > 0 and part.training:
             return "the model has dropout, whose masks would depend on the chunk"
     return None
 

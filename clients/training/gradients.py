@@ -9,7 +9,7 @@ from torch.func import grad_and_value, vmap
 from torch.utils._pytree import tree_map_only
 
 from fedlab.core import Rows, Task, Tensors, dense
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.core.stacked import Gradient, StackedForward
 
 StackedGradients = Callable[[Tensors, Rows, Tensor], tuple[Mapping[str, Gradient], Tensor]]

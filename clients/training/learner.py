@@ -33,7 +33,8 @@ from fedlab.core import (
     choose_device,
 )
 from fedlab.core.local_run import no_batches
-from fedlab.core.model import Network, is_users
+from fedlab.core.model import is_users
+from fedlab.core.network import Network
 from fedlab.core.transform import TRAINING, transforms_of
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request
@@ -85,10 +86,8 @@ class Learner:
     ) -> None:
         """`trials` are real rows, if the workload has any yet. `start` is from model.weights."""
         self.experiment, self._strategy, self._task = experiment, experiment.strategy, task
-        self.network = Network(experiment.model, schema, experiment.strategy, experiment.seed)
+        self.network = Network.of(experiment, schema, start)
         self.network.serve(task)
-        if start:
-            self.network.start_from(start)
         trial = tried(experiment, self.network, task, schema, node, trials)
         self._trainer = choose_trainer(experiment, self.network, task, trial, node, penalized)
         self.network.move_to(choose_device(experiment.device))
@@ -220,6 +219,8 @@ class Learner:
         states = [request.state_of(client) or {} for client in clients] if self._stateful else []
         model = request.payload["model"].to(network.device)
         start = Tensors({name: model.get(name, network.initial[name]) for name in network.names})
+        if adapter := self.experiment.adapter:
+            start = adapter.received(start, clients[0])
         weights = start.only(n for n in start if n not in network.kept).stacked(len(clients))
         weights |= stacked(states, "model", start.only(network.kept))
         chunk = Chunk(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedlab.core import InputError, LearningExperiment, LocalRun, Rows, Task, Tensors, dense
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 
 from .batches import ClientBatch
 from .representation import LastLinear
@@ -45,7 +45,7 @@ class Objective:
     def _forward(self, rows: Rows, local: LocalRun, needs_outputs: bool) -> tuple[Any, Tensor]:
         if not self._has_own_loss:
             outputs = self._network(rows.inputs)
-            return outputs, self._task.loss(rows.pick(outputs), rows.targets).mean()
+            return outputs, self._task.batch_loss(rows.pick(outputs), rows.targets)
         batch = ClientBatch(self._network, self._task, rows)
         loss = self._strategy.loss_on_batch(batch, local)
         if loss.shape:

@@ -12,7 +12,7 @@ from fedlab.base.codec import pack, unpack
 from fedlab.base.randomness import seeded_globals
 from fedlab.core import InputError, LearningExperiment, LocalRun, Node, Rows, Tensors, Train
 from fedlab.core.local_run import Descent
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.plugins.functions import UserFunction
 
 from .device import precision

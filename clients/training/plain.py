@@ -21,7 +21,7 @@ from fedlab.core import (
     seeded_torch,
 )
 from fedlab.core.local_run import Descent
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 
 from .device import on_host, precision
 from .objective import Objective

@@ -21,7 +21,7 @@ from fedlab.core import (
     seeded_torch,
 )
 from fedlab.core.local_run import Descent
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.core.stacked import Gradient, Outer, factors_row_gradients, formed
 
 from .batched import CHUNK_BYTES, BatchedTrainer, fuses

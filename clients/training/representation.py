@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedlab.core import InputError, seeded_torch
 from fedlab.core.calling import logits_of
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 
 from .trial import Trial
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from fedlab.core import Examples, Pool, Rows, Tensors
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.core.scoring import Scores
+from fedlab.data.text.tokens import Tokens
 
 from .device import on_host
 
@@ -23,15 +24,18 @@ RowScores = Callable[[Any, Rows, np.ndarray], Mapping[str, Tensor]]
 Statistics = Callable[[Any, Rows], Mapping[str, Tensor]]
 
 
-def blocks(pool: Pool, batch_size: int = 32) -> Iterator[slice]:
-    """The runs of `pool.row_numbers()` that go through the model together."""
+def blocks(pool: Pool, most: int, batch_size: int = 32) -> Iterator[slice | np.ndarray]:
+    """The places in `pool.row_numbers()` that go through the model together."""
     inputs, sizes = pool.rows.inputs, pool.sizes.tolist()
+    if isinstance(inputs, Tokens):
+        yield from inputs.blocks(pool.row_numbers(), min(batch_size or most, most))
+        return
     if pool.rows.collated:
-        step = batch_size or BLOCK_ROWS
+        step = batch_size or min(BLOCK_ROWS, most)
     else:
         shape = inputs.shape[1:] if isinstance(inputs, Tensor) else ()
         values = math.prod(inputs.shape if isinstance(inputs, Examples) else shape)
-        step, sizes = min(BLOCK_ROWS, max(1, _BLOCK_VALUES // max(values, 1))), [sum(sizes)]
+        step, sizes = min(BLOCK_ROWS, most, max(1, _BLOCK_VALUES // max(values, 1))), [sum(sizes)]
     end = 0
     for size in sizes:
         first, end = end, end + size
@@ -58,7 +62,7 @@ def row_sums(
         by_client = np.bincount(place, values.double().cpu().numpy(), len(clients))
         sums[name] = sums.get(name, 0) + torch.from_numpy(by_client)
 
-    for block in blocks(pool, batch_size):
+    for block in blocks(pool, network.block_rows, batch_size):
         rows = pool.rows.on(network.device).take(numbers[block])
         place, outputs = places[block], network(rows.inputs)
         for name, values in score(outputs, rows, np.array(clients)[place]).items():

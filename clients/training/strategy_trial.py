@@ -10,7 +10,7 @@ from torch import Tensor
 from fedlab.base.codec import leaves
 from fedlab.base.randomness import seeded_globals
 from fedlab.core import Groups, LearningExperiment, Pool, Rows, Task, Tensors, Tree
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.core.stacked import Gradient
 from fedlab.plugins.user_code import place_of
 from fedlab.protocol.updates import StackedUpdates

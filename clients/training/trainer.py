@@ -23,7 +23,7 @@ from fedlab.core import (
     Tree,
 )
 from fedlab.core.local_run import Descent, no_batches
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 
 from .schedule import Schedule, plan
 

@@ -26,7 +26,8 @@ from fedlab.core import (
     seeded_torch,
 )
 from fedlab.core.calling import LOOKUPS, is_half
-from fedlab.core.model import Network, is_users
+from fedlab.core.model import is_users
+from fedlab.core.network import Network
 from fedlab.core.stacked import formed
 from fedlab.data.source import ClientData
 from fedlab.plugins import registry
@@ -101,6 +102,8 @@ def first_that_fits(
             continue
         if is_users(experiment.model) and network.caller.logits_only:
             _tell_of_probabilities(outputs, schema, node)
+        if experiment.adapter:
+            _require_adapter_in_use(network, task, trial, node)
         return trial
     if refusals:
         raise refusals[0]
@@ -113,6 +116,7 @@ def _fit(
     model, batch = experiment.model, trial.batch()
     problem = f"model.name: '{model.name}' cannot take rows of the shape {tuple(schema.shape)}"
     advice = model._advice
+    model._check_inputs(batch.inputs)
     try:
         with seeded_globals(experiment.seed, "trial"), torch.set_grad_enabled(is_users(model)):
             network.module.eval()
@@ -135,6 +139,21 @@ def _fit(
     finally:
         network.load({})
     return outputs
+
+
+def _require_adapter_in_use(network: Network, task: Task, trial: Trial, node: Node) -> None:
+    """A model may read a layer's weight without calling the layer, and so pass its adapter by."""
+    parameters, batch = network.live().only(network.trained), trial.batch([0, 1])
+    with torch.enable_grad(), seeded_torch(0, "trial"):
+        loss = task.loss(network(batch.inputs), batch.targets).sum()
+    if not loss.requires_grad:
+        raise InputError("adapter: the loss depends on nothing that trains. Set adapter.head.")
+    found = torch.autograd.grad(loss, [*parameters.values()], allow_unused=True)
+    if unused := [name for name, g in zip(parameters, found, strict=True) if g is None]:
+        node.note(
+            f"Warning: the loss of a first batch did not depend on {len(unused)} of the tensors "
+            f"that train, such as '{unused[0]}'. Check adapter.targets and adapter.head."
+        )
 
 
 def _tell_of_probabilities(outputs: Tensor, schema: Schema, node: Node) -> None:

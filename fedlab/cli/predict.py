@@ -14,7 +14,7 @@ commands = typer.Typer()
 @commands.command()
 def predict(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finished supervised run.")],
-    file: Annotated[Path, typer.Argument(help="New rows, with the columns of the training data.")],
+    file: Annotated[Path, typer.Argument(help="New rows, images, or texts line by line.")],
     client: Annotated[
         str | None, typer.Option(help="Use this client's personal model, by name or number.")
     ] = None,
@@ -24,6 +24,9 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(help="A new CSV file; by default the standard output.")
     ] = None,
+    max_new_tokens: Annotated[
+        int, typer.Option(help="The most that a language model writes after a prompt.")
+    ] = 128,
 ) -> None:
     """Apply a trained model to new rows, and write one line of CSV for each."""
     with exit_status():
@@ -38,7 +41,9 @@ def predict(
         if out and not out.parent.is_dir():
             raise InputError(f"{out.parent} is not a folder. Create it, or choose another --out.")
         notes = list[str]()
-        frame = predictor.predictions(folder, file, client, keep or (), notes.append)
+        frame = predictor.predictions(
+            folder, file, client, keep or (), notes.append, max_new_tokens
+        )
         for note in notes:
             print(printable(f"Warning: {note}"), file=sys.stderr)
         columns = (values.to_numpy() for _, values in frame.items())

@@ -37,6 +37,7 @@ from fedlab.protocol.workload import (
     step,
 )
 
+from .adapter import Adapter
 from .batch import Batch
 from .environment import Environment
 from .learning import LearningExperiment, default_table
@@ -54,6 +55,7 @@ from .transform import Aggregate, Aggregator, Attack, Compression, Draw, Sampler
 from .trust_region import TrustRegion
 
 __all__ = [
+    "Adapter",
     "Aggregate",
     "Aggregator",
     "Attack",

@@ -13,6 +13,7 @@ from fedlab.protocol.config import merge, table
 from fedlab.protocol.updates import Reply
 from fedlab.protocol.workload import ClientHalf, Experiment, Node, ServerHalf
 
+from .adapter import Adapter
 from .clock import Clock
 from .model import Model
 from .strategy import ServerOptimizer, Strategy
@@ -64,6 +65,8 @@ class LearningExperiment(Experiment):
     """A robust rule in place of the mean."""
     clients: Partitioner = default_table()
     model: Model = default_table()
+    adapter: Adapter | None = None
+    """What trains in place of the model's own weights, which are then frozen."""
     train: Train = default_table()
     strategy: Strategy = default_table()
     server_optimizer: ServerOptimizer = default_table()
@@ -72,6 +75,8 @@ class LearningExperiment(Experiment):
 
     @model_validator(mode="after")
     def _adjusted(self) -> Self:
+        if self.adapter:
+            vars(self).update(self.adapter.adjust(self))
         for transform in transforms_of(self).values():
             vars(self).update(transform.adjust(self))
         if self.clock:
@@ -110,6 +115,9 @@ class LearningExperiment(Experiment):
             found.append(Traits("workload", rules_out={Property.LABELLED_ROWS: how}))
         return found
 
+    def pinned(self) -> Self:
+        return self.model_copy(update={"model": self.model._pinned()})
+
     def seeds_secrets(self, simulated: bool) -> bool:
         """Whether privacy noise and cohorts follow from the seed."""
         return simulated and not (self.privacy and self.privacy.secret)
@@ -124,6 +132,8 @@ class LearningExperiment(Experiment):
         if not half.runs_training:
             if self.model._start_path():
                 raise InputError(f"model.weights does not reach the models of {self.workload}.")
+            if self.adapter:
+                raise InputError(f"[adapter] does not reach the models of {self.workload}.")
             how = "its rounds hold other work, whose duration is not known"
             check_compatible(
                 [*self.part_traits(), Traits("workload", {}, {Property.TIMED_ROUND: how})]

@@ -52,9 +52,14 @@ class _Budget(TorchFunctionMode):
             raise _Exceeded
 
 
-def build_within_limits(build: Callable[[], nn.Module]) -> nn.Module:
+def most_weights(frozen: bool) -> int:
+    """How many fit in this machine's memory."""
+    return _memory_bytes() // (4 if frozen else BYTES_PER_WEIGHT)
+
+
+def build_within_limits(build: Callable[[], nn.Module], frozen: bool = False) -> nn.Module:
     """`build` is called again for a large model, and must then give the same one."""
-    limit = min(MAX_WEIGHTS, _memory_bytes() // BYTES_PER_WEIGHT)
+    limit = min(MAX_WEIGHTS, most_weights(frozen))
     try:
         module = _build(build, limit)
         tensors = (*module.parameters(), *module.buffers())

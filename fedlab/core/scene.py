@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedlab.base.tensors import Groups, Tensors, change_type
 from fedlab.data.schema import Schema
@@ -14,7 +13,7 @@ from fedlab.plugins.compatibility import Property, Traits
 
 from .batch import Batch
 from .local_run import Descent, LocalRun
-from .model import Network
+from .network import Network
 
 
 @dataclass
@@ -144,11 +143,11 @@ class Scene:
     def _of_model(self) -> Traits:
         network, layers = self.network, list(self.network.module.modules())
         found: dict[str, str] = {}
-        if not self.experiment.model.batchable:
+        if self.schema.text or not self.experiment.model.batchable:
             found[Property.TENSOR_INPUTS] = f"{self.experiment.model.name} takes other inputs"
         if network.trained != network.parameters:
             found[Property.ROW_GRADIENTS] = "the model keeps parameters that would not be trained"
-        if any(isinstance(layer, _BatchNorm) for layer in layers):
+        if network.has_batch_statistics():
             found[Property.ROW_GRADIENTS] = (
                 "BatchNorm lets one row change the gradients of the others. "
                 "Use GroupNorm or LayerNorm"

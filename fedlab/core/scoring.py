@@ -72,7 +72,9 @@ class EarlyStopping(Settings):
 
 
 def lower_is_better(metric: str) -> bool:
-    return any(word in metric for word in ("loss", "error", "mse", "_ece", "violation"))
+    return any(
+        word in metric for word in ("loss", "error", "mse", "_ece", "violation", "perplexity")
+    )
 
 
 @dataclass

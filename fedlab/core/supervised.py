@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from fedlab.base.errors import InputError
-from fedlab.data.schema import Schema
+from fedlab.data.schema import CAUSAL_LM, Schema
 from fedlab.data.source import DataSource
 from fedlab.plugins import registry
 from fedlab.protocol.config import table
@@ -43,6 +43,11 @@ class SupervisedExperiment(LearningExperiment):
         with suppress(InputError):  # validation reports it, with the key
             if task := Model.chosen_by(table(raw, "model"))[1].default_task:
                 found["task"] = {"name": task}
+        data = table(raw, "data")
+        if table(raw, "task").get("name") == CAUSAL_LM and "path" in data:
+            found["data"] = {"task": CAUSAL_LM}
+        if "data" in found or data.get("task") == CAUSAL_LM or "prompt" in data:
+            found["evaluation"] = {"pooled": "always"}  # for the perplexity
         return found
 
     @model_validator(mode="after")

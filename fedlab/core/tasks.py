@@ -37,6 +37,10 @@ class Task(Plugin):
         """One value for each row."""
         raise NotImplementedError
 
+    def batch_loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        """What a step descends. Only for rows that are never stacked may it differ from this."""
+        return self.loss(outputs, targets).mean()
+
     def metrics(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
         """Values whose means over the held-out rows are reported, as `test_<name>`."""
         return {}

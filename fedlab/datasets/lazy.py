@@ -57,6 +57,7 @@ class LazyRows(Rows):
     """A batch's targets are read with its inputs, since a transform may change both."""
 
     collated: ClassVar[bool] = True
+    knows_targets: ClassVar[bool] = False
 
     def take(self, index: Tensor) -> Rows:
         return self._read(index, None)

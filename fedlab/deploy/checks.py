@@ -66,7 +66,9 @@ def _data(kit: SiteKit, given: Path | None, source: str | None) -> str:
     experiment = load_experiment(settings, fit_to_sites(settings, (), len(names)))
     client = names.index(kit.settings.name)
     config = kit.node_config(path) | {"partition-id": client, "num-partitions": len(names)}
-    with tempfile.TemporaryDirectory() as folder:
+    from fedlab.clients.site.confinement import only_allowed_bases
+
+    with tempfile.TemporaryDirectory() as folder, only_allowed_bases(config):
         node = Node(config, simulated=False, folder=Path(folder))
         experiment.open_clients(node).describe(range(client, client + 1))
     return " ".join([f"{path} reads well.", *node.notes])

@@ -68,6 +68,8 @@ class SiteSettings(_Settings):
     min_count: int = Field(1, ge=1)
     code: list[CodeHash] | None = None
     modules: list[str] = []
+    models: list[str] = []
+    model_folders: dict[str, str] = {}
     attributes: str | None = None
     secret_file: str | None = None
     min_anchors: int | None = Field(None, ge=0)
@@ -201,9 +203,13 @@ class SiteKit(Kit):
 
     def node_config(self, data: Path) -> dict[str, Any]:
         settings = self.settings
-        given = settings.model_dump(exclude={"server", "code"}, exclude_none=True)
+        given = settings.model_dump(exclude={"server", "code", "model_folders"}, exclude_none=True)
         for key in given.keys() & {"attributes", "secret_file"}:
             given[key] = str(self.path / Path(given[key]).expanduser())
+        folders = settings.model_folders.items()
+        bases = {name: name for name in settings.models}
+        bases |= {name: str(self.path / Path(folder).expanduser()) for name, folder in folders}
+        given["models"] = json.dumps(bases)
         return {key.replace("_", "-"): value for key, value in given.items()} | {
             "data": str(data),
             "identity-key": str(self.path / "identity.key"),

@@ -49,6 +49,11 @@ min_count = 1
 # With pinned code: installed modules whose objects an experiment may call, such as "torch.optim".
 modules = []
 
+# Pretrained models that a run may download from the Hugging Face Hub, by name.
+models = []
+# Those that the site has in folders of its own, under the name that the experiment uses.
+# model_folders = {{ "distilbert/distilgpt2" = "/srv/models/distilgpt2" }}
+
 # Refuse a run that may spend more than this ε, at max_delta. See docs/privacy.md.
 # max_epsilon = 8.0
 # max_delta = 1e-5

@@ -10,5 +10,7 @@ NAMES = {
         "gmlvq": ".lvq:GMLVQ",
         "lgmlvq": ".lvq:LGMLVQ",
         "rslvq": ".lvq:RSLVQ",
+        "hf": ".pretrained.hf:HuggingFace",
+        "timm": ".pretrained.timm:Timm",
     },
 }

@@ -27,6 +27,7 @@ HOMES = {
     "optimizer": ["strategies.optimizers"],
     "schedule": ["strategies.optimizers"],
     "model": ["models"],
+    "adapter": ["adapters"],
     "task": ["losses"],
     "metric": ["metrics"],
     "penalty": ["losses"],
@@ -52,6 +53,8 @@ _in_memory: dict[str, Any] = {}
 
 admit: Callable[[str], str] = str
 """Sees each reference that settings name. A real site replaces it, to refuse or relocate code."""
+admit_base: Callable[[str], str] = str
+"""Sees the name or the folder of each pretrained model, likewise."""
 
 
 def kinds() -> list[str]:

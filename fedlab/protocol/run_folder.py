@@ -202,13 +202,14 @@ class RunFolder:
         plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         write_atomically(self.model, safetensors.torch.save(plain))
 
-    def read_model(self) -> dict[str, Tensor]:
+    def read_model(self, path: Path | None = None) -> dict[str, Tensor]:
+        path = path or self.model
         try:
             # Sorted: safetensors gives its tensors in another order each time.
-            return dict(sorted(safetensors.torch.load(self.model.read_bytes()).items()))
+            return dict(sorted(safetensors.torch.load(path.read_bytes()).items()))
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(
-                f"cannot read {self.model} ({error}). `fedlab resume` writes it again."
+                f"cannot read {path} ({error}). `fedlab resume` writes it again."
             ) from None
 
     def _files(self) -> list[Path]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -103,6 +103,10 @@ class Experiment(Plugin):
     def ruled_out(self, wanted: Property) -> str | None:
         """How a part takes this property away, if one does."""
         return next(filter(None, (part.rules_out.get(wanted) for part in self.part_traits())), None)
+
+    def pinned(self) -> Self:
+        """The settings that a new run stores: whatever they download has a fixed revision."""
+        return self
 
     def round_limit(self) -> int:
         """The most rounds that the run plays."""

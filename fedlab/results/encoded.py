@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedlab.core import InputError, Schema
 from fedlab.core.calling import Caller
 from fedlab.data.new_rows import read_inputs
+from fedlab.data.schema import CAUSAL_LM
 from fedlab.data.source import DataSource
 
 
@@ -26,10 +27,15 @@ class EncodedModel(nn.Module):
         self._caller, self._schema, self._source = caller, schema, source
 
     def forward(self, rows: Any) -> Any:
-        """`rows` is a batch as the data set gives it, a data frame or a file."""
+        """`rows` is a batch as the data set gives it, a list of texts, a data frame or a file."""
         from pandas import DataFrame
 
-        if isinstance(rows, str | PathLike | DataFrame):
+        if self._schema.task == CAUSAL_LM:
+            raise InputError("a language model takes tokens, in `module`. Or use fedlab.predict.")
+        if self._schema.text:
+            tokens = read_inputs(rows, self._schema, self._source, warnings.warn)
+            rows = tokens[np.arange(tokens.shape[0])]
+        elif isinstance(rows, str | PathLike | DataFrame):
             rows = read_inputs(rows, self._schema, self._source, warnings.warn)
         elif self._schema.mean or self._schema.columns:
             rows = self._encoded(torch.as_tensor(rows))

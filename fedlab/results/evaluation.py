@@ -30,7 +30,7 @@ def evaluate(
     experiment, schema = trained.experiment, trained.schema
     chosen = trained.client_named(client) if file or client is not None else None
     if file:
-        data: ClientData = _OneFile(read_labelled(file, schema, experiment.data, warn))
+        data: ClientData = _OneFile(read_labelled(file, schema, trained.source, warn))
         clients = [chosen or 0]
     else:
         data = _own_data(trained, node, warn)
@@ -41,7 +41,7 @@ def evaluate(
     is_global = bool(file) and chosen is None
     trained.load(None)
     half = SupervisedClients(experiment, node, data)
-    half.prepare({"schema": schema.to_tree(), "start": trained.network.module.state_dict()})
+    half.prepare({"schema": schema.to_tree(), "start": trained.as_start()})
     payload = {"model": trained.network.read().only(trained.network.shared)}
     if experiment.strategy.has("adapt") and not file:
         payload["server"] = trained.server_variables()

@@ -12,17 +12,19 @@ from torch import Tensor
 from fedlab.core import InputError, SupervisedExperiment, suggest
 from fedlab.data.new_rows import read_column, read_inputs
 from fedlab.data.rows import select
+from fedlab.data.text.source import TextFile
 from fedlab.protocol.config import load_experiment
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.workloads.bandit.saved import POLICY_FILE
 
 from .encoded import EncodedModel
+from .generation import continuations
 from .trained import TrainedModel
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-BLOCK_ROWS = 4096
+NEW_TOKENS = 128
 
 
 class Trained(TrainedModel):
@@ -37,17 +39,19 @@ class Trained(TrainedModel):
         super().__init__(run, experiment)
         self.experiment, self.task = experiment, experiment.task_for(self.schema)
         self.network.serve(self.task)
+        self.source = experiment.data._with_tokenizer(experiment.model._tokenizer)
 
     @torch.no_grad()
     def outputs(self, inputs: Any, client: int | None = None, rows: Tensor | None = None) -> Tensor:
         """Those of the global model or of this client's, for all of `inputs` or for these rows."""
         self.load(client)
-        blocks = (torch.arange(inputs.shape[0]) if rows is None else rows).split(BLOCK_ROWS)
+        rows = torch.arange(inputs.shape[0]) if rows is None else rows
+        blocks = rows.split(self.network.block_rows)
         return torch.cat([self.network(select(inputs, block)) for block in blocks])
 
     def encoded(self, client: str | int | None) -> EncodedModel:
         self.load(self.client_named(client))
-        return EncodedModel(self.network.caller, self.schema, self.experiment.data).eval()
+        return EncodedModel(self.network.caller, self.schema, self.source).eval()
 
     def client_named(self, name: str | int | None) -> int | None:
         """A client by its name or its number. None stands for the global model."""
@@ -67,20 +71,22 @@ class Trained(TrainedModel):
 
 def predict(
     folder: str | PathLike[str],
-    rows: "str | PathLike[str] | DataFrame",
+    rows: "str | PathLike[str] | DataFrame | Sequence[str]",
     *,
     client: str | int | None = None,
     keep: Sequence[str] = (),
+    max_new_tokens: int = NEW_TOKENS,
 ) -> "DataFrame":
     """A finished run's predictions for the rows of a file or a data frame, in their order.
 
     The rows need the columns that the model was trained on, but no label. `client` picks a
     personal model, by name or number. `keep` names columns to copy, such as an identifier.
     Unknown categories, values far outside those of training and guesses about the file each give
-    a `UserWarning`.
+    a `UserWarning`. A model of text also takes a list of texts, or a file with one on each line.
+    A language model writes up to `max_new_tokens` after each.
     """
     notes = list[str]()
-    frame = predictions(folder, rows, client, keep, notes.append)
+    frame = predictions(folder, rows, client, keep, notes.append, max_new_tokens)
     for text in notes:
         warnings.warn(text, stacklevel=2)
     return frame
@@ -88,17 +94,23 @@ def predict(
 
 def predictions(
     folder: str | PathLike[str],
-    rows: "str | PathLike[str] | DataFrame",
+    rows: "str | PathLike[str] | DataFrame | Sequence[str]",
     client: str | int | None,
     keep: Sequence[str],
     warn: Callable[[str], None],
+    max_new_tokens: int = NEW_TOKENS,
 ) -> "DataFrame":
     from pandas import DataFrame
 
     trained = Trained(folder)
-    chosen, schema, source = trained.client_named(client), trained.schema, trained.experiment.data
-    outputs = trained.outputs(read_inputs(rows, schema, source, warn), chosen)
-    columns = trained.task.predictions(outputs, schema)
+    chosen, schema, source = trained.client_named(client), trained.schema, trained.source
+    if isinstance(source, TextFile) and source.is_causal:
+        trained.load(chosen)
+        written = continuations(trained.network.module, rows, schema, source, max_new_tokens, warn)
+        columns = {"prediction": written}
+    else:
+        outputs = trained.outputs(read_inputs(rows, schema, source, warn), chosen)
+        columns = trained.task.predictions(outputs, schema)
     names = [keep] if isinstance(keep, str) else keep
     # A regression's prediction has the name of its target, which may be kept too.
     kept = {n + " (given)" * (n in columns): read_column(rows, n, source, schema) for n in names}

@@ -3,11 +3,14 @@
 from contextlib import closing
 from functools import cached_property
 
+from torch import Tensor
+
 from fedlab.base.errors import reading
 from fedlab.clients.store import DiskStore
 from fedlab.clients.training.best_round import state_in
 from fedlab.core import InputError, LearningExperiment, Schema, Tensors, Tree
-from fedlab.core.model import Network
+from fedlab.core.frozen import BASE, BASE_FILE
+from fedlab.core.network import Network
 from fedlab.data.schema import SCHEMA_FILE
 from fedlab.protocol import checkpoint
 from fedlab.protocol.engine import LostState
@@ -24,7 +27,10 @@ class TrainedModel:
         self.run, self._shared = run, run.read_model()
         with reading(run.path / SCHEMA_FILE):
             self.schema = Schema.load(run.path)
-        self.network = Network(experiment.model, self.schema, experiment.strategy, experiment.seed)
+        self._base: dict[str, Tensor] = {}
+        if experiment.adapter and (run.path / BASE_FILE).exists():
+            self._base = {BASE + n: t for n, t in run.read_model(run.path / BASE_FILE).items()}
+        self.network = Network.of(experiment, self.schema, self._base)
         self.network.module.eval()
         expected, found = shapes_of(self.network.initial), shapes_of(self._shared)
         if any(found.get(name) != expected[name] for name in self.network.shared):
@@ -34,6 +40,10 @@ class TrainedModel:
             )
         if experiment.model._start_path():  # frozen tensors then do not follow from the seed
             self.network.start_from(self._shared)
+
+    def as_start(self) -> dict[str, Tensor]:
+        """The global model, as `Network` takes the weights to start from."""
+        return self.network.state_dict(self._shared) | self._base
 
     def load(self, client: int | None) -> None:
         """Put into `network` the global model, or the one that this client uses."""

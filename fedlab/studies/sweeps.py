@@ -135,7 +135,7 @@ def _pending(cell: Cell, folder: Path, engine: str, workers: int | None) -> Pend
         shutil.rmtree(run.checkpoints, ignore_errors=True)  # of a run killed while it set up
         return Pending(folder, settings, None, engine, workers)
     stored = load(folder)
-    old, new = flatten(stored.config), flatten(tomllib.loads(to_toml(cell.experiment)))
+    old, new = flatten(stored.config), flatten(tomllib.loads(to_toml(cell.experiment.pinned())))
     if old != new:
         with suppress(InputError):  # an earlier release may have spelled the same parts otherwise
             old = flatten(tomllib.loads(to_toml(load_experiment(run.config))))

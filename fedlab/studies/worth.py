@@ -23,9 +23,10 @@ from fedlab.core import (
     agree_on_schema,
     suggest,
 )
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.core.scoring import lower_is_better
 from fedlab.core.transform import transforms_of
+from fedlab.data.schema import CAUSAL_LM
 from fedlab.data.source import ClientData
 from fedlab.protocol.config import Override, Source, load_experiment, to_raw
 from fedlab.report.markup import bullets, remark, table, write_page
@@ -166,7 +167,7 @@ def _is_plain(given: SupervisedExperiment) -> bool:
 def _pools_as_one_client(given: SupervisedExperiment) -> bool:
     """Weights that belong to a client's data, such as a graph's filters, fit no other's rows."""
     data, everyone = _open(given), range(given.population)
-    network = Network(given.model, _prepared(data, everyone), given.strategy, given.seed)
+    network = Network.of(given, _prepared(data, everyone))
     if not any(map(given.model.keeps, network.names)):
         return False
     pooled: Any = load_experiment(_arms(given, as_one=True)["pooled"])
@@ -215,10 +216,15 @@ def _checked_metric(experiment: SupervisedExperiment, metric: str | None) -> str
     if not (testers := data.testers(everyone)):
         raise InputError("compare needs test rows. Set data.test_fraction=0.2.")
     schema = _prepared(data, everyone)
+    if schema.task == CAUSAL_LM:
+        raise InputError(
+            "compare keeps every output, which a language model has too many of. Run it with "
+            "strategy.name=local and with clients.count=1 instead."
+        )
     data.whole()  # which refuses rows that are too many to pool
     pool, task = data.test(testers[:1]), experiment.task_for(schema)
     rows = pool.rows.take(torch.from_numpy(pool.row_numbers()[:2]))
-    network = Network(experiment.model, schema, experiment.strategy, experiment.seed)
+    network = Network.of(experiment, schema)
     network.serve(task)
     with torch.no_grad():
         network.module.eval()

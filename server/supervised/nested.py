@@ -22,7 +22,7 @@ from fedlab.core import (
     Tensors,
     Tree,
 )
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.plugins.compatibility import Traits
 from fedlab.protocol.updates import Shapes, shapes_of
 

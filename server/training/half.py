@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import safetensors.torch
 from torch import Tensor
 
 from fedlab.base.tensors import is_finite
@@ -33,11 +34,13 @@ from fedlab.core import (
     generator,
     overview_of,
 )
-from fedlab.core.model import Network
+from fedlab.core.frozen import BASE_FILE, base_of
+from fedlab.core.network import Network
 from fedlab.core.scoring import Scores
 from fedlab.core.transform import TRAINING, ClientSizes, checked_transforms
 from fedlab.plugins import registry
 from fedlab.plugins.compatibility import Traits, check_compatible
+from fedlab.protocol.run_folder import write_atomically
 from fedlab.protocol.updates import shapes_of
 
 from ..clock.devices import Devices
@@ -65,6 +68,7 @@ class LearningServer(ServerHalf[L]):
         experiment, self._nodes = self.experiment, len(descriptions)
         start = Start(experiment, agree_on_schema([node["census"] for node in descriptions]))
         schema, self._first_notes = start.schema, start.notes
+        self._adapted = start.adapted  # held, so that the base is loaded once
         agreed = {
             "schema": schema.to_tree(),
             "weight": sum(node["weight"] for node in descriptions),
@@ -88,14 +92,8 @@ class LearningServer(ServerHalf[L]):
         experiment = self.experiment
         self.schema = Schema.from_tree(agreed["schema"])
         experiment.train.check_rows(self.schema.rows // experiment.population)
-        self.network = Network(experiment.model, self.schema, experiment.strategy, experiment.seed)
-        try:
-            if "start" in agreed:
-                self.network.start_from(agreed["start"])
-        except ValueError as error:
-            raise InputError(
-                f"model.weights does not fit the model: {error}. Use the [model] that it came from."
-            ) from None
+        self.network = Network.of(experiment, self.schema, agreed.get("start"))
+        self._base = base_of(agreed.get("start", {}))
         self._weight, self._testers = agreed["weight"], agreed["testers"]
         self._scene = Scene(experiment, self.schema, self.network)
         self._shapes = shapes_of(self._scene.like)
@@ -190,6 +188,8 @@ class LearningServer(ServerHalf[L]):
 
     def finish(self, state: Tree, federation: Federation, folder: Path) -> Metrics:
         self.schema.save(folder)
+        if self._base:  # it follows neither from the seed nor from a download
+            write_atomically(folder / BASE_FILE, safetensors.torch.save(self._base))
         return {}
 
     # The parts of a round

@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from fedlab.base.errors import reading
 from fedlab.core import InputError, LearningExperiment, Schema, Tensors, seeded_torch
 from fedlab.core.calling import LOOKUPS
-from fedlab.core.model import Network, is_users
+from fedlab.core.frozen import BASE, BASE_FILE
+from fedlab.core.model import is_users
+from fedlab.core.network import Network
 from fedlab.data.schema import SCHEMA_FILE
 from fedlab.data.spelling import places_among
 from fedlab.data.table import find_names
+from fedlab.data.wording import quoted
 from fedlab.protocol.run_folder import RunFolder
 
 _ALONE = "To take only its weights, name its model.safetensors."
@@ -31,12 +34,33 @@ class Start:
             self.notes.append("ε does not cover what model.weights has already learnt of any row.")
         if path and path.is_dir():
             self._follow(RunFolder(path))
-            return
-        if path:
-            self.weights = _read(path)
-        is_scaled = schema.scale or schema.sparse_scale
-        if is_scaled and experiment.has_labelled_rows and (path or is_users(experiment.model)):
-            self._check_scaling()
+        else:
+            self.weights = self._as_base(_read(path)) if path else Tensors()
+            self.schema, notes = experiment.model._agree(schema)
+            self.notes += notes
+            # A model that says how to scale its inputs knows best.
+            is_scaled = self.schema is schema and (schema.scale or schema.sparse_scale)
+            if is_scaled and experiment.has_labelled_rows and (path or is_users(experiment.model)):
+                self._check_scaling()
+        self.adapted = None
+        if experiment.adapter:
+            self._record_base()
+
+    def _record_base(self) -> None:
+        network = Network.of(self._experiment, self.schema, self.weights)
+        self.adapted = network.adapted
+        assert self.adapted is not None
+        base = self.schema.base | {"weights": self.adapted.checksums}
+        self.schema = replace(self.schema, base=base)
+        trained = sum(network.initial[name].numel() for name in network.trained)
+        total = sum(parameter.numel() for parameter in network.module.parameters())
+        head = f", with the head {quoted(self.adapted.head)}" if any(self.adapted.head) else ""
+        self.notes.append(f"{trained:,} of the model's {total:,} weights train{head}.")
+
+    def _as_base(self, weights: Tensors) -> Tensors:
+        """The weights of a whole model go under the adapter, if there is one."""
+        prefix = BASE if self._experiment.adapter else ""
+        return Tensors({prefix + name: tensor for name, tensor in weights.items()})
 
     def _follow(self, run: RunFolder) -> None:
         if not (run.path / SCHEMA_FILE).is_file():
@@ -52,6 +76,15 @@ class Start:
         for place, count in zip(_output_places(saved, own), own.class_counts, strict=False):
             counts[place] += count
         self.weights = _read(run.model)
+        if "weights" not in saved.base:
+            self.weights = self._as_base(self.weights)
+        elif not self._experiment.adapter:
+            raise InputError(
+                f"model.weights: {run.path} holds only an adapter. Add its [adapter] table, or "
+                "start from what `fedlab export --merge` writes."
+            )
+        elif (run.path / BASE_FILE).is_file():
+            self.weights |= self._as_base(_read(run.path / BASE_FILE))
         self.schema = replace(
             saved,
             rows=own.rows,
@@ -59,6 +92,7 @@ class Start:
             class_counts=counts,
             client_names=own.client_names,
             sensitive=own.sensitive,
+            text=own.text,
         )
         self.notes.append(f"The model starts from {run.path}, and rows are encoded as in that run.")
         places = find_names([c.name for c in saved.columns], [c.name for c in own.columns])
@@ -127,7 +161,7 @@ def _mismatch(saved: Schema, own: Schema) -> str | None:
     outputs = _output_places(saved, own)
     if -1 in outputs:
         return f"that run's model has no output for '{own.outputs[outputs.index(-1)]}'."
-    is_encoded = not (own.columns or own.mean)  # its targets are numbered already
+    is_encoded = not (own.columns or own.mean or own.text)  # its targets are numbered already
     if is_encoded and (saved.mean or outputs != [*range(len(outputs))]):
         return f"it comes encoded, and not as that run encoded its rows. {_ALONE}"
     if own.task != "classification" and len(outputs) < len(saved.outputs):

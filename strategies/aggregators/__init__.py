@@ -10,6 +10,7 @@ NAMES = {
         "norm-bound": ".norm_bound:NormBound",
         "fltrust": ".fltrust:FLTrust",
         "flame": ".flame:Flame",
+        "lora-svd": ".lora_svd:MeanOfProducts",
         "oracle": ".oracle:Oracle",
         "fedsku": ".fedsku:FedSKU",
         "meta-stackelberg": ".stackelberg.defence:MetaStackelberg",

@@ -12,7 +12,7 @@ from kit import SMALL, assert_same_models, federation, last_checkpoint, model_by
 
 import fedlab
 from fedlab.core import InputError, Scene, Schema, Tensors
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.protocol.config import load_experiment
 from fedlab.strategies.aggregators.stackelberg import meta, reward
 from fedlab.strategies.aggregators.stackelberg.actions import defend

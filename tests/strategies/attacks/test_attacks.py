@@ -6,7 +6,7 @@ import torch
 from kit import SMALL, federation, quadratic, weight
 
 from fedlab.core import InputError, Scene, Schema
-from fedlab.core.model import Network
+from fedlab.core.network import Network
 from fedlab.core.transform import Uploads
 from fedlab.data.rows import Pool, Rows
 from fedlab.protocol.config import load_experiment

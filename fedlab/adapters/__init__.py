@@ -1,0 +1,9 @@
+"""Adapters, which train a few weights in place of a frozen model's."""
+
+NAMES = {
+    "adapter": {
+        "lora": ".lora:LoRA",
+        "head": ".head:Head",
+        "pissa": ".pissa:PiSSA",
+    },
+}

@@ -1,0 +1,33 @@
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fedlab.core import Adapter
+
+from .layers import linear_layers, sizes_of
+from .peft_files import lora_files
+
+
+class Head(Adapter):
+    """Only the head trains, on what a frozen body makes of the rows: linear probing."""
+
+    trains_through_base: ClassVar[bool] = False
+
+    def attach(self, module: nn.Module, body: Sequence[str]) -> None:
+        """Nothing is added."""
+
+    def merge(self, module: nn.Module) -> None:
+        """Nothing was added."""
+
+    def as_peft(
+        self, module: nn.Module, first: Mapping[str, Tensor]
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """peft loads a head only beside an adapter, so this is one that changes nothing."""
+        name = linear_layers(module, [name for name, _ in module.named_modules()])[0]
+        layer = module.get_submodule(name)
+        outputs, inputs = sizes_of(layer)
+        kernel = layer.weight.shape[2:]  # type: ignore[index]
+        b = torch.zeros(outputs, 1, *[1] * len(kernel))
+        return lora_files({name: (b, torch.zeros(1, inputs, *kernel))})

@@ -1,0 +1,172 @@
+"""The view of a module as named tensors, sorted by what happens to them in a federation."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedlab.base.errors import InputError
+from fedlab.base.randomness import seeded_torch
+from fedlab.base.tensors import Tensors
+from fedlab.data.schema import Schema
+
+from . import frozen
+from .adapter import Adapter
+from .calling import Caller, made_trainable
+from .model import Model
+from .strategy import Strategy
+from .tasks import Task
+
+
+class Network:
+    """Every party builds the same one from the seed, so frozen and private tensors need not travel.
+
+    Tied tensors appear once, under their first name.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        schema: Schema,
+        strategy: Strategy,
+        seed: int,
+        adapter: Adapter | None = None,
+        start: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """`start` is from model.weights."""
+        self.adapted = adapter and _adapted(model, schema, seed, adapter, start or {})
+        if self.adapted:
+            self.module = self.adapted.copy()
+        else:
+            self.module = made_trainable(model._build_for(schema, seed, frozen=False))
+        self.block_rows = model._block_rows
+        self.caller = Caller(self.module, spreads_tuples=model.batchable)
+        self.device = torch.device("cpu")
+        stored = self.module.state_dict(keep_vars=True)
+        self._first_name: dict[int, str] = {}
+        for name, tensor in stored.items():
+            self._first_name.setdefault(id(tensor), name)
+        distinct = {name: stored[name] for name in self._first_name.values()}
+        self.trained = [name for name, tensor in distinct.items() if tensor.requires_grad]
+        unsent = {p for p in self.module.parameters() if not p.requires_grad}
+        unsent.update(frozen.frozen_statistics(self.module) if adapter else ())
+        self.names = names = [name for name, tensor in distinct.items() if tensor not in unsent]
+        # What a strategy works on, and what it leaves alone.
+        self.parameters = [name for name in self.trained if not model.keeps(name)]
+        self.buffers = [name for name in names if name not in self.parameters]
+        if model.batchable and self.parameters != self.trained:
+            raise InputError(f"model.name: '{model.name}' keeps parameters. Set batchable = False.")
+        strategy.check(names)
+        ruled = {name: keeps for name in names if (keeps := model.keeps(name)) is not None}
+        self.kept = [name for name in names if ruled.get(name, strategy.keeps(name, names))]
+        self.shared = [n for n in names if not ruled.get(n, not strategy.shares(n, names))]
+        self.shared_parameters = [name for name in self.parameters if name in self.shared]
+        self.shared_buffers = [name for name in self.buffers if name in self.shared]
+        self.initial = self.read()
+        if own := {n: t for n, t in (start or {}).items() if not n.startswith(frozen.BASE)}:
+            self.start_from(own)
+
+    @classmethod
+    def of(cls, experiment: Any, schema: Schema, start: Mapping[str, Tensor] | None = None) -> Self:
+        """That of a `LearningExperiment`."""
+        parts = experiment.model, schema, experiment.strategy, experiment.seed
+        return cls(*parts, experiment.adapter, start)
+
+    def move_to(self, device: torch.device) -> None:
+        self.device = device
+        self.module.to(device)
+        self.initial = self.initial.to(device)
+
+    def live(self) -> Tensors:
+        """The module's own tensors, not copies."""
+        stored = self.module.state_dict(keep_vars=True)
+        return Tensors({name: stored[name] for name in self.names})
+
+    def read(self) -> Tensors:
+        return self.live().map(lambda tensor: tensor.detach().clone())
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Set the module's tensors. Those that `weights` lacks go back to their initial values."""
+        for name, tensor in self.live().items():
+            tensor.copy_(weights.get(name, self.initial[name]))
+
+    def state_dict(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What `load_state_dict` takes: with frozen tensors, and tied ones under each name.
+
+        Under an adapter it leaves the base out.
+        """
+        self.load(weights)
+        return {name: tensor.detach().clone() for name, tensor in self._stored().items()}
+
+    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+        """Make such a `state_dict` the initial values."""
+        _copy(weights, self._stored())
+        self.initial = self.read()
+
+    def _stored(self) -> dict[str, Tensor]:
+        return self.live() if self.adapted else self.module.state_dict(keep_vars=True)
+
+    def has_batch_statistics(self) -> bool:
+        """Whether BatchNorm joins the rows of a batch. That of a frozen base does not."""
+        resting = {*frozen.frozen_statistics(self.module)} if self.adapted else set()
+        norms = (part for part in self.module.modules() if isinstance(part, _BatchNorm))
+        return any(norm.running_mean not in resting for norm in norms)
+
+    def serve(self, task: Task) -> None:
+        """A built-in loss on a tensor gets the logits. Any other gets all the module returns."""
+        loss = type(task).loss
+        is_built_in = loss.__module__.startswith("fedlab.")
+        self.caller.logits_only = is_built_in and loss.__annotations__.get("outputs") is Tensor
+
+    def __call__(self, inputs: Any) -> Any:
+        return self.caller(inputs, self.device)
+
+    def under(self, weights: Mapping[str, Tensor], inputs: Any) -> Any:
+        """The outputs with these tensors in the place of the module's own."""
+        return self.caller(inputs, self.device, weights)
+
+
+def _adapted(
+    model: Model, schema: Schema, seed: int, adapter: Adapter, start: Mapping[str, Tensor]
+) -> frozen.Adapted:
+    base = frozen.base_of(start)
+
+    def make() -> frozen.Adapted:
+        module = made_trainable(model._build_for(schema, seed, frozen=True))
+        if base:
+            _copy(base, module.state_dict(keep_vars=True))
+        with seeded_torch(seed, "adapter"):
+            return frozen.adapted(module, adapter, model._head(module, adapter.head))
+
+    data = schema.task, schema.shape, *schema.outputs, *map(frozen.checksum, base.values())
+    found = frozen.held_once((type(model), type(adapter), repr((model, adapter)), seed, data), make)
+    if not frozen.are_same_weights(found.checksums, schema.base.get("weights", found.checksums)):
+        raise InputError(f"model: {frozen.OTHER_BASE}: its frozen weights differ. Restore them.")
+    return found
+
+
+@torch.no_grad()
+def _copy(weights: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
+    """One name serves tied tensors."""
+    if problem := _misfit(weights, stored):
+        raise InputError(
+            f"model.weights does not fit the model: {problem}. Use the [model] that it came from."
+        )
+    for name, tensor in weights.items():
+        stored[name].copy_(tensor)
+
+
+def _misfit(weights: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> str | None:
+    given = {id(stored[name]) for name in weights if name in stored}
+    for name, tensor in stored.items():
+        if id(tensor) not in given:
+            return f"it lacks the model's '{name}'"
+        if name in weights and weights[name].shape != tensor.shape:
+            found, needed = tuple(weights[name].shape), tuple(tensor.shape)
+            return f"its '{name}' has the shape {found}, and the model's {needed}"
+    if extra := weights.keys() - stored.keys():
+        return f"the model has no place for its '{min(extra)}'"
+    return None

@@ -1,0 +1,158 @@
+"""The models of Transformers: for text, for images, and language models."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedlab.base.extras import hf_library
+from fedlab.core import InputError, Schema
+from fedlab.core.frozen import layers_named
+from fedlab.data.schema import CAUSAL_LM
+
+from .base import Pretrained
+
+_PROBLEMS = {
+    "classification": "single_label_classification",
+    "multilabel": "multi_label_classification",
+    "regression": "regression",
+}
+_LOCAL = {"trust_remote_code": False, "local_files_only": True}
+
+
+class HuggingFace(Pretrained):
+    """A pretrained model of Transformers, with its own tokenizer or image processor."""
+
+    @property
+    def takes_images(self) -> bool:
+        return (self.folder / "preprocessor_config.json").is_file()
+
+    def image_processor(self) -> Any:
+        with self._loading() as transformers:
+            return transformers.AutoImageProcessor.from_pretrained(self.folder, **_LOCAL)
+
+    def _tokenizer(self) -> Any:
+        if self.takes_images:
+            raise InputError(f"model.id: {self.id} takes images, not text.")
+        with self._loading() as transformers:
+            config = transformers.AutoConfig.from_pretrained(self.folder, **_LOCAL)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, **_LOCAL)
+        # Without its files, Transformers makes one up that knows no word.
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise InputError(f"model.id: {self.id} has no tokenizer. Save one into its folder.")
+        if positions := getattr(config, "max_position_embeddings", None):
+            tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
+        tokenizer.padding_side = tokenizer.truncation_side = "right"
+        return tokenizer
+
+    def _agree(self, schema: Schema) -> tuple[Schema, list[str]]:
+        if self.takes_images:
+            return self._agree_on_images(schema)
+        if schema.mean:
+            raise InputError(f"model.id: {self.id} takes text. Set data.text to its column.")
+        return schema, []
+
+    def _load(self, schema: Schema) -> nn.Module:
+        kind, options = self._kind(schema)
+        with self._loading() as transformers:
+            module, report = getattr(transformers, kind).from_pretrained(
+                self.folder,
+                use_safetensors=True,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **_LOCAL,
+                **options,
+            )
+        new = sorted({*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])})
+        body = f"{module.base_model_prefix}."
+        lost = [n for n in new if schema.task == CAUSAL_LM or n.startswith(body)]
+        if lost := [name for name in lost if ".pooler." not in name]:
+            raise InputError(
+                f"model.id: the weights of {self.id} do not fit a {type(module).__name__}: "
+                f"they lack '{lost[0]}'. Choose a model for this task."
+            )
+        module.new_layers = [*dict.fromkeys(name.rpartition(".")[0] for name in new)]
+        module.config.use_cache = False
+        if schema.task == CAUSAL_LM:
+            self._require_causal(module)
+        if schema.text:
+            module.config.pad_token_id = self._tokenizer().pad_token_id
+        if self.takes_images and self.preprocess:
+            module.register_forward_pre_hook(ImageProcessing(self.image_processor()))
+        return module
+
+    def _head(self, module: Any, listed: list[str] | None) -> list[str]:
+        """Layers that were not pretrained always train."""
+        if listed is not None:
+            head = layers_named(module, listed, "adapter.head")
+        elif module.can_generate():
+            head = []
+        else:
+            others = (pair for pair in module.named_children() if pair[1] is not module.base_model)
+            head = [name for name, part in others if any(True for _ in part.parameters())]
+        inside = tuple(f"{name}." for name in head)
+        return head + [name for name in module.new_layers if not f"{name}.".startswith(inside)]
+
+    def _kind(self, schema: Schema) -> tuple[str, dict[str, Any]]:
+        if schema.task == CAUSAL_LM:
+            return "AutoModelForCausalLM", {}
+        if schema.task not in _PROBLEMS:
+            raise InputError(f"model.name: hf has no model for {schema.task} data.")
+        kind = "Image" if self.takes_images else "Sequence"
+        return f"AutoModelFor{kind}Classification", {
+            "id2label": dict(enumerate(schema.outputs)),
+            "label2id": {name: place for place, name in enumerate(schema.outputs)},
+            "problem_type": _PROBLEMS[schema.task],
+        }
+
+    @torch.no_grad()
+    def _require_causal(self, module: nn.Module) -> None:
+        """An encoder such as BERT would read the next token off its input."""
+        one, other = module.eval()(input_ids=torch.tensor([[1, 2], [1, 3]])).logits[:, 0]
+        if not torch.allclose(one, other, rtol=1e-4, atol=1e-5):
+            raise InputError(
+                f"model.id: {self.id} sees the tokens that it should predict. causal-lm needs a "
+                "decoder, such as distilbert/distilgpt2."
+            )
+
+    @contextmanager
+    def _loading(self) -> Iterator[Any]:
+        """Transformers would report on the new head, and draw bars across fedlab's own."""
+        transformers = hf_library("transformers")
+        logging, folder = transformers.logging, self.folder
+        level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            config = json.loads((folder / "config.json").read_bytes())
+            if "pretrained_cfg" in config:
+                raise InputError(f"model.id: {self.id} is a model of timm. Set model.name=timm.")
+            if "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING:
+                raise InputError(f"model.id: {self.id} needs code of its own, which is never run.")
+            yield transformers
+        except InputError:
+            raise
+        except Exception as error:  # Transformers raises many kinds
+            cause = str(error).strip().partition("\n")[0][:300]
+            raise InputError(f"model.id: cannot load {self.id} for this data: {cause}") from error
+        finally:
+            logging.set_verbosity(level)
+            if bars:
+                logging.enable_progress_bar()
+
+
+class ImageProcessing:
+    """A hook and not a layer, so that the state_dict keeps its names."""
+
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor
+
+    def __call__(self, _module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        pixels = (inputs[0] * 255).round().clamp(0, 255).byte().expand(-1, 3, -1, -1).cpu()
+        options = {"return_tensors": "pt", "input_data_format": "channels_first"}
+        return (self.processor([*pixels.numpy()], **options)["pixel_values"].to(inputs[0].device),)
