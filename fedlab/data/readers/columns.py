@@ -9,6 +9,8 @@ import numpy as np
 from ..table import Column, find_names, joint_notation, unread
 from .cells import MISSING, Cells, Coded, as_written
 
+SEVERAL_LABELS = "For several labels, give each a column of 0 and 1, and list these in data.label"
+
 
 @dataclass(frozen=True, kw_only=True)
 class CellRules:
@@ -34,9 +36,10 @@ class CellRules:
         return unread(names, self.ignore, self.only) - set(find_names(self.free_text, names))
 
 
-def with_list_names(only: Sequence[str]) -> list[str]:
+def with_list_names(only: Sequence[str], names: Sequence[str]) -> list[str]:
     """With the columns of lists that these may be parts of: 'size 0' is the first of 'size'."""
-    return [*dict.fromkeys([*only, *(re.sub(r" \d+$", "", name) for name in only)])]
+    absent = [name for name, at in zip(only, find_names(only, names), strict=True) if at < 0]
+    return [*only, *{re.sub(r" \d+$", "", name) for name in absent}]
 
 
 def read_columns(

@@ -153,6 +153,7 @@ def _rows_among(split: Split, free: list[int], every_row: bool, remarks: _Remark
     """The records that are rows, each with a cell for every column."""
     width, header, rows = len(split.names), [*map(_heading, split.names)], []
     other = next((i for i, name in enumerate(header) if name and i not in free), None)
+    lone: list[int] = []
     for line, own in split.records:
         cells = own if len(own) == width else (own + [""] * width)[:width]
         if len(own) <= 1 < width and not filled(own):
@@ -173,7 +174,11 @@ def _rows_among(split: Split, free: list[int], every_row: bool, remarks: _Remark
         ):
             remarks.leave_out("repeated header", line)
             continue
+        elif len(own) == 1 < width and any(header[1:]):
+            lone.append(line)
         rows.append((line, cells))
+    if lone:
+        remarks.notes.append(f"Kept {_some(lone)}, with a text but no further cell.")
     return rows
 
 

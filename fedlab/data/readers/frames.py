@@ -14,7 +14,7 @@ from fedlab.base.errors import InputError
 
 from ..table import DATE, Column, Table, find_names, require_room, unread
 from .cells import CellError, Cells, as_written
-from .columns import with_list_names
+from .columns import SEVERAL_LABELS, with_list_names
 from .totals import find_totals
 
 MAX_UNPACKED_BYTES = 4 << 30
@@ -23,6 +23,7 @@ MAX_UNPACKED_BYTES = 4 << 30
 def read_parquet(
     path: Path,
     *,
+    label: str | Sequence[str] | None = None,
     text_columns: Sequence[str] = (),
     free_text: Sequence[str] = (),
     ignore: Sequence[str] = (),
@@ -45,6 +46,11 @@ def read_parquet(
             arrow = file.read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
+    for at in find_names([label] if isinstance(label, str) else label or [], arrow.column_names):
+        if at >= 0 and pa.types.is_nested((field := arrow.field(at)).type):
+            raise InputError(
+                f"the label '{field.name}' of {path} holds lists or objects. {SEVERAL_LABELS}."
+            )
     return from_arrow(
         arrow, str(path), text_columns, ignore, only, verbatim, date_format, notations, free_text
     )
@@ -58,7 +64,7 @@ def from_frame(
             f"rows come as a path or a pandas data frame, not a {type(frame).__name__}."
         )
     frame = frame.rename(columns=str)
-    others = unread(list(frame), (), with_list_names([*like.names, *free_text]))
+    others = unread(list(frame), (), with_list_names([*like.names, *free_text], list(frame)))
     frame = frame.drop(columns=frame.columns[sorted(others)])
     for index in set(find_names(free_text, list(frame))) - {-1}:
         if frame.dtypes.iloc[index] == "object":  # Arrow takes no number among texts
@@ -91,7 +97,7 @@ def from_arrow(
 ) -> Table:
     names, notes = arrow.column_names, list[str]()
     as_text, free = set(find_names(text_columns, names)), set(find_names(free_text, names))
-    skipped = unread(names, ignore, with_list_names(only))
+    skipped = unread(names, ignore, with_list_names(only, names))
     notations = notations or {}
     usual = dict(zip(find_names([*notations], names), notations.values(), strict=True))
     read: list[tuple[Column, np.ndarray]] = []

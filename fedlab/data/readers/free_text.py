@@ -126,17 +126,19 @@ def _header(
         raise CellError(1, "the file is empty")
     if header is False:
         return None
-    best, most = None, 0
-    for start in starts:
+    shape = _shape(starts, 1)
+
+    def fit(start: _Start) -> tuple[int, bool]:
+        """Among equals the table's shape decides, since a title may be a column's name alone."""
         # A long cell is no name, and takes long to compare.
         names = [" ".join(cell[:1000].split()) for cell in start.cells[:MAX_COLUMNS]]
-        if -1 not in find_names(rules.free_text, names):
-            found = len({*find_names([*rules.free_text, *rules.only], names)} - {-1})
-            if found > most:
-                best, most = start, found
-            if -1 not in find_names(rules.only, names):
-                break
-    if best is None:
+        if -1 in find_names(rules.free_text, names):
+            return 0, False
+        found = {*find_names([*rules.free_text, *rules.only], names)} - {-1}
+        return len(found), (start.separator, len(start.cells)) == shape
+
+    best = max(starts, key=fit)
+    if not fit(best)[0]:
         return None
     if len(best.cells) > MAX_COLUMNS:
         raise CellError(best.line, f"there are more than {MAX_COLUMNS} columns")
@@ -250,8 +252,7 @@ def _body(
         lines_are_rows = False
         with suppress(CellError):
             lines_are_rows = bool(unquoted())
-        doubled = any('""' in line for line in lines[span[0] - 1 : span[1]])  # as writers of CSV do
-        if may_be_unquoted and len(names) > 1 and (unfit or (lines_are_rows and not doubled)):
+        if may_be_unquoted and len(names) > 1 and (unfit or lines_are_rows):
             raise unfit or CellError(
                 span[0],
                 f"a {what}, but each of these lines could also be a row. "

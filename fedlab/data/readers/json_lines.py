@@ -16,7 +16,7 @@ from fedlab.base.text import read_text
 from ..table import Column, Table, find_names
 from ..wording import counted, short
 from .cells import CellError, Coded, coded, number
-from .columns import CellRules, read_columns, with_list_names
+from .columns import SEVERAL_LABELS, CellRules, read_columns, with_list_names
 from .delimited import MAX_CELLS
 
 _SPACE = re.compile(r"[ \t\n\ufeff]*")  # files that were joined keep their byte-order marks
@@ -48,7 +48,7 @@ def read_jsonl(
         text_columns=text_columns,
         free_text=free_text,
         ignore=ignore,
-        only=with_list_names(only),
+        only=only,
         verbatim=verbatim,
         decimal=decimal,
         missing=missing,
@@ -61,6 +61,7 @@ def read_jsonl(
         raise InputError(f"{path}, line {error.row}: {error}.") from None
     lines, rows = np.array([line for line, _ in found], np.int64), [row for _, row in found]
     names = list(dict.fromkeys(chain.from_iterable(rows)))
+    rules = replace(rules, only=with_list_names(only, names))
     if len(rows) * len(names) > MAX_CELLS:
         raise InputError(f"{path} is past the limit of {MAX_CELLS:,} cells.")
     if len(rows) == 1 and _holds_a_table(rows[0], rules):
@@ -205,11 +206,7 @@ def _lists_of_numbers(name: str, values: list[Any], role: str, rules: CellRules)
     if role == "text":
         raise CellError(row, f"{what}, and not a text. Give each row one string")
     if role == "label":
-        raise CellError(
-            row,
-            f"the label {what}. For several labels, give each its own key with 0 or 1, and list "
-            "these keys in data.label",
-        )
+        raise CellError(row, f"the label {what}. {SEVERAL_LABELS}")
     for at, value in enumerate(values):
         if isinstance(value, dict) or (isinstance(value, list) and {*map(type, value)} - _NUMBERS):
             raise CellError(

@@ -60,7 +60,11 @@ def read_xlsx(
     texts = ([_text(value, decimal or ".") for value in row] for row in rows)
     if free_text:
         records = [(line, _whole_row(cells, width)) for line, cells in enumerate(texts, 1)]
-        table = free_text_table(split_sheet(records, path, header, rules), path, rules, every_row)
+        try:
+            split = split_sheet(records, path, header, rules)
+        except InputError as error:  # the columns may be on another sheet
+            raise InputError(" ".join([str(error), *notes])) from None
+        table = free_text_table(split, path, rules, every_row)
     else:
         text = io.StringIO()
         # Each cell on one line, so that a message's line is the sheet's row.

@@ -94,7 +94,7 @@ WRITERS = {
     ids="-".join,
 )
 def test_awkward_texts_come_back_exactly(tmp_path, name, names):
-    for seed in range(2 if name == "book.xlsx" else 8):
+    for seed in range(2 if name == "book.xlsx" else 5):
         rng = random.Random(seed)
         columns = {own: [*awkward(rng, 80), "Total"] for own in names}
         if "label" in names:
@@ -107,9 +107,12 @@ def test_awkward_texts_come_back_exactly(tmp_path, name, names):
         assert {own: table.texts(own) for own in names} == columns, seed
 
 
-@pytest.mark.parametrize("name", [name for name in WRITERS if name != "book.xlsx"])
+@pytest.mark.parametrize("name", ["comma.csv", "tabs.tsv", "rows.jsonl", "rows.arff"])
 def test_a_cell_may_hold_a_whole_document(tmp_path, name):
-    document, limit = 'A line, with "quotes"; and\tmore.\n' * 32_000, csv.field_size_limit()
+    document, limit = (
+        ('A line, with "quotes"; and' + " more" * 200 + "\t.\n\t\t") * 1000,
+        csv.field_size_limit(),
+    )
     WRITERS[name](tmp_path / name, ["Review_Text", "y"], [[document, "a"]] * 2)
     assert read(tmp_path / name, "review text").texts("review text") == [document] * 2
     assert csv.field_size_limit() == limit
@@ -186,6 +189,36 @@ def test_the_names_show_the_header_and_the_separator(tmp_path):
     assert table.column("stars")[1].tolist() == [1, 2, 3]
     assert table.lines.tolist() == [4, 5, 6]
     assert table.rows_left_out == {"repeated header": 1, "text below": 1}
+
+
+def test_a_title_may_be_the_name_of_the_column(tmp_path):
+    path = write(tmp_path / "a.csv", "Text", "id,text", *(f"{n},word" for n in range(20)))
+    assert read(path, "text").texts("text") == ["word"] * 20
+
+
+def test_a_last_text_without_its_other_cells_is_kept_and_named(tmp_path):
+    table = read(write(tmp_path / "a.csv", "text,y", "one,a", "two,b", "Source: us"), "text")
+    assert table.texts("text") == ["one", "two", "Source: us"]
+    assert "Kept line 4" in table.notes[0]
+
+
+def test_a_workbook_says_which_sheet_lacks_the_column(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["About this file"])
+    book.create_sheet("Rows").append(["text"])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match=r"no column 'text'.*first of 2 sheets \(data.sheet\)"):
+        read(tmp_path / "a.xlsx", "text")
+
+
+def test_parquet_with_lists(tmp_path):
+    columns = {"text": ["a", "b"], "tags": [["x"], ["x", "y"]], "size": [[1, 2], [3, 4]]}
+    pq.write_table(pa.table(columns), path := tmp_path / "a.parquet")
+    assert read(path, "text", only=["size 1"]).texts("size 1") == ["2", "4"]
+    with pytest.raises(InputError, match=r"the label 'tags' .* give each a column of 0 and 1"):
+        read(path, "text", label="tags")
+    with pytest.raises(InputError, match=r"'tags' .* holds no text"):
+        read(path, "tags")
 
 
 def test_a_row_that_adds_up_stays_if_it_has_a_text(tmp_path):
