@@ -15,7 +15,7 @@ _VISION_PARTS = "datasets ops ops.misc transforms transforms.functional"
 def hf_library(name: str) -> Any:
     """huggingface_hub, transformers, peft or timm."""
     try:
-        if name != "huggingface_hub" and not _has_torchvision() and name == "timm":
+        if not name.startswith("huggingface_hub") and not _has_torchvision() and name == "timm":
             return _timm_alone()
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

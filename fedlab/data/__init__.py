@@ -3,7 +3,7 @@
 NAMES = {
     "data": {
         "file": ".files:File",
-        "text": ".text.source:TextFile",
+        "text": ".text.files:TextFile",
     },
     "partitioner": {
         "iid": ".partition:IID",

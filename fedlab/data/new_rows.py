@@ -22,7 +22,7 @@ from .source import DataSource
 from .spelling import recode
 from .table import DATES, Column, Table, as_categories, find_names
 from .text import new_texts
-from .text.source import TextFile
+from .text.source import TextSource
 
 MAX_WARNINGS = 20
 
@@ -41,7 +41,7 @@ def read_inputs(
 
     They need no labels. `source` is the run's [data] table, which says how its files are written.
     """
-    if isinstance(source, TextFile):
+    if isinstance(source, TextSource):
         return source.tokens(new_texts.read_texts(rows, schema, source, warn), schema, warn)
     return _encoded(_read(rows, _like(schema, schema.columns), source), schema, source, warn)
 
@@ -52,7 +52,7 @@ def read_labelled(
     """The rows of a file that have their labels, encoded to score a trained model."""
     if not Path(path).exists():
         raise InputError(f"{path} does not exist. Check the path.")
-    if isinstance(source, TextFile):
+    if isinstance(source, TextSource):
         return new_texts.read_labelled(path, schema, source, warn)
     if not schema.labels:
         raise InputError("this run's rows did not come from a table or arrays. Leave out the file.")
@@ -98,7 +98,7 @@ def read_column(
     rows: Any, name: str, source: DataSource | None = None, schema: Schema | None = None
 ) -> list[str]:
     """A column's text, such as an identifier, for each row that `read_inputs` returns."""
-    if schema and isinstance(source, TextFile):
+    if schema and isinstance(source, TextSource):
         return new_texts.read_kept(rows, name, schema, source)
     # With the inputs' names, the same line is taken for the header.
     inputs = [column.name for column in schema.columns] if schema else []

@@ -4,6 +4,7 @@ NAMES = {
     "data": {
         "digits": ".digits:Digits",
         "synthetic": ".synthetic:Synthetic",
+        "reviews": ".reviews:Reviews",
         "mapped": ".mapped:Mapped",
         "torch": ".foreign:TorchDataset",
         "by-client": ".by_client:ByClient",

@@ -8,14 +8,19 @@ import torch
 
 from fedlab.core import InputError, Schema
 from fedlab.data.text.new_texts import read_texts
-from fedlab.data.text.source import TextFile
+from fedlab.data.text.source import TextSource
 
 BLOCK_ROWS = 16
 
 
 @torch.no_grad()
 def continuations(
-    module: Any, rows: Any, schema: Schema, source: TextFile, most: int, warn: Callable[[str], None]
+    module: Any,
+    rows: Any,
+    schema: Schema,
+    source: TextSource,
+    most: int,
+    warn: Callable[[str], None],
 ) -> np.ndarray:
     """Each token is the likeliest one, so the same prompt always gets the same text."""
     if most < 1:
@@ -23,7 +28,7 @@ def continuations(
     source.require_tokenizer(schema)
     texts = read_texts(rows, schema, source, warn).arrays
     assert texts is not None
-    tokens, cut = source.encoder.prompts(texts[:, 0].tolist(), bool(source.prompt), most)
+    tokens, cut = source.encoder.prompts(texts[:, 0].tolist(), source.is_dialogue, most)
     if cut:
         warn(f"{cut:,} of {len(texts):,} prompts lose their start, to leave room for the answer.")
     tokenizer, written, unfinished = source.encoder.tokenizer, np.empty(len(texts), object), 0
@@ -40,7 +45,7 @@ def continuations(
         )[:, batch["input_ids"].shape[1] :]
         unfinished += sum(ends.isdisjoint(row) for row in new.tolist())
         written[block] = tokenizer.batch_decode(new, skip_special_tokens=True)
-    if unfinished and source.prompt:
+    if unfinished and source.is_dialogue:
         warn(
             f"{unfinished:,} of {len(texts):,} answers were cut at {most} tokens (max_new_tokens)."
         )

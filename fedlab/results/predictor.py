@@ -12,7 +12,7 @@ from torch import Tensor
 from fedlab.core import InputError, SupervisedExperiment, suggest
 from fedlab.data.new_rows import read_column, read_inputs
 from fedlab.data.rows import select
-from fedlab.data.text.source import TextFile
+from fedlab.data.text.source import TextSource
 from fedlab.protocol.config import load_experiment
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.workloads.bandit.saved import POLICY_FILE
@@ -104,7 +104,7 @@ def predictions(
 
     trained = Trained(folder)
     chosen, schema, source = trained.client_named(client), trained.schema, trained.source
-    if isinstance(source, TextFile) and source.is_causal:
+    if isinstance(source, TextSource) and source.is_causal:
         trained.load(chosen)
         written = continuations(trained.network.module, rows, schema, source, max_new_tokens, warn)
         columns = {"prediction": written}

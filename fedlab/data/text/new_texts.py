@@ -17,13 +17,14 @@ from ..rows import Rows
 from ..schema import Schema
 from ..table import Column, Table, find_names
 from ..wording import counted
-from .source import PLAIN_ENDINGS, TextFile, blank_texts
+from .files import PLAIN_ENDINGS, TextFile
+from .source import TextSource, blank_texts, with_texts
 
 
-def read_texts(rows: Any, schema: Schema, source: TextFile, warn: Callable[[str], None]) -> Table:
+def read_texts(rows: Any, schema: Schema, source: TextSource, warn: Callable[[str], None]) -> Table:
     """Every row, in order. `rows` is a table, a data frame, a file of lines or a list of texts."""
     columns = _inputs(schema, source)
-    table = source.with_texts(read_columns(rows, columns, source), columns)
+    table = with_texts(read_columns(rows, columns, source), columns)
     for text in table.notes:
         warn(text)
     if empty := int(blank_texts(table).all(1).sum()):
@@ -31,7 +32,7 @@ def read_texts(rows: Any, schema: Schema, source: TextFile, warn: Callable[[str]
     return table
 
 
-def read_kept(rows: Any, name: str, schema: Schema, source: TextFile) -> list[str]:
+def read_kept(rows: Any, name: str, schema: Schema, source: TextSource) -> list[str]:
     """Another column of the same rows, as it is written."""
     columns = _inputs(schema, source)
     more = [name] if find_names([name], columns) == [-1] else []
@@ -39,11 +40,15 @@ def read_kept(rows: Any, name: str, schema: Schema, source: TextFile) -> list[st
 
 
 def read_labelled(
-    path: str | PathLike[str], schema: Schema, source: TextFile, warn: Callable[[str], None]
+    path: str | PathLike[str], schema: Schema, source: TextSource, warn: Callable[[str], None]
 ) -> Rows:
-    forms = {"format", "separator", "header", "group_column", "date_column", "label"}
-    file = source.model_copy(update=dict.fromkeys(forms) | source._reader_settings())
-    file = file.model_copy(update={"label": schema.labels or None, "categorical": []})
+    settings = source._reader_settings() | {"name": "text", "path": str(path)}
+    settings |= {"max_length": source.max_length, "label": schema.labels or None}
+    if source.is_dialogue:
+        settings |= dict(zip(("prompt", "response"), source.columns, strict=True))
+    else:
+        settings |= {"text": source.columns or None, "task": schema.task}
+    file = TextFile.model_validate(settings)._with_tokenizer(lambda: source.encoder.tokenizer)
     codes = schema.labels if schema.task == "classification" else []
     node = Node({}, simulated=True)
     table = file._labelled(file.read(Path(path), codes=codes), Path(path), node)
@@ -53,7 +58,7 @@ def read_labelled(
 
 
 def read_columns(
-    rows: Any, columns: list[str], source: TextFile, more: Sequence[str] = ()
+    rows: Any, columns: list[str], source: TextSource, more: Sequence[str] = ()
 ) -> Table:
     names = [*columns, *more]
     like = Table(np.empty((0, len(names))), [Column(name, ()) for name in names])
@@ -73,7 +78,7 @@ def read_columns(
     return file.read(path, like, only=names, free_text=names, every_row=True)
 
 
-def _inputs(schema: Schema, source: TextFile) -> list[str]:
+def _inputs(schema: Schema, source: TextSource) -> list[str]:
     return schema.text[:1] if source.is_causal else schema.text
 
 

@@ -43,7 +43,7 @@ def count_weights(folder: Path) -> int:
 def _downloaded(id: str, revision: str | None) -> Path:
     """Without a network, the Hub's client turns to what it has downloaded before."""
     hub = hf_library("huggingface_hub")
-    errors = hub.errors
+    errors = hf_library("huggingface_hub.errors")
     try:
         options = {"revision": revision, "allow_patterns": _FILES, "ignore_patterns": "*/*"}
         return Path(hub.snapshot_download(id, **options))
