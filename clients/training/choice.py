@@ -119,6 +119,8 @@ def _vmaps(
         check_compatible([*experiment.part_traits(), mixing])
     if trial.rows.collated:  # a user's collate may mix rows, so each is read alone
         return False
+    if experiment.model._why_one_at_a_time():
+        return False
     if experiment.train.trainer == "plain" or _needs_cudnn(experiment, network.module):
         return False
     return is_factored(network.module, task) or not stacking_obstacle(
@@ -134,7 +136,7 @@ def _known_obstacle(
         return "a penalty concerns a client's whole batch"
     if experiment.train.accumulate > 1:
         return "train.accumulate holds one batch in memory at a time"
-    if why := experiment.strategy.why_one_at_a_time():
+    if why := experiment.strategy.why_one_at_a_time() or experiment.model._why_one_at_a_time():
         return why
     if experiment.adapter and (why := experiment.adapter.why_one_at_a_time()):
         return why

@@ -44,9 +44,17 @@ class Model(Plugin):
 
     @classmethod
     def chosen_by(cls, table: Mapping[str, Any]) -> tuple[str, type[Self]]:
-        """`weights` is added on demand, as a model may have its own. Then ours is `weights_`."""
+        """`weights` is added on demand, as a model may have its own. Then ours is `weights_`.
+
+        So are the settings of a model option, unless the model takes one of their names itself.
+        """
         name, found = super().chosen_by(table)
         takes_any = found.model_config.get("extra") == "allow"
+        for option in registry.builtins("model_option"):
+            more = registry.find("model_option", option)
+            keys = more.model_fields.keys() - Model.model_fields.keys()
+            if keys & table.keys() and not (takes_any or keys & found.model_fields.keys()):
+                found = _with_option(found, more)
         is_taken = takes_any or "weights" in found.model_fields or hasattr(found, "weights")
         key = "weights_" if is_taken else "weights"
         if key in table and key not in found.model_fields:
@@ -88,6 +96,10 @@ class Model(Plugin):
         layers = module.named_modules()
         return [name for name, part in layers if any(True for _ in part.parameters(False))][-1:]
 
+    def _why_one_at_a_time(self) -> str | None:
+        """The reason, if clients cannot train as a stack."""
+        return None
+
     def _check_inputs(self, inputs: Any) -> None:
         """Raise InputError for inputs of a trial that it would misread."""
 
@@ -112,6 +124,11 @@ class Model(Plugin):
     def apply_start_statistics(self, module: Any, means: Mapping[str, Tensor]) -> None:
         """Set the module's weights, from those sums as means over the first cohort's rows."""
         raise NotImplementedError
+
+
+@cache
+def _with_option(model: type[Model], option: type[Model]) -> Any:
+    return create_model(model.__name__, __base__=(option, model), __module__=model.__module__)
 
 
 @cache

@@ -27,6 +27,7 @@ HOMES = {
     "optimizer": ["strategies.optimizers"],
     "schedule": ["strategies.optimizers"],
     "model": ["models"],
+    "model_option": ["models"],
     "adapter": ["adapters"],
     "task": ["losses"],
     "metric": ["metrics"],
