@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from .options import PruneBlocks
 from .status import exit_status
 
 commands = typer.Typer()
@@ -20,6 +21,7 @@ def evaluate(
     client: Annotated[
         str | None, typer.Option(help="Score this client's model, by name or number.")
     ] = None,
+    prune_blocks: PruneBlocks = None,
 ) -> None:
     """Score a trained model without training, and print its metrics."""
     with exit_status():
@@ -29,7 +31,7 @@ def evaluate(
         def warn(text: str) -> None:
             print(printable(f"Warning: {text}"), file=sys.stderr)
 
-        metrics, rows = evaluation.evaluate(folder, file, client, warn)
+        metrics, rows = evaluation.evaluate(folder, file, client, warn, prune_blocks)
         width = max(map(len, metrics))
         lines = [f"{name:{width}}  {value:.6g}" for name, value in metrics.items()]
         say("\n".join([f"{'rows':{width}}  {rows}", *lines]))

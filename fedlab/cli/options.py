@@ -15,3 +15,7 @@ Overrides = Annotated[
 Engine = Annotated[str, typer.Option(help="What runs the simulated nodes.")]
 Out = Annotated[Path | None, typer.Option(help="The run folder; new under runs/ if unset.")]
 Workers = Annotated[int | None, typer.Option(help="The number of nodes; 1 by default on local.")]
+PruneBlocks = Annotated[
+    float | None,
+    typer.Option(help="The share of the model's repeated blocks to leave out, such as 0.5."),
+]

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from .options import PruneBlocks
 from .status import exit_status
 
 commands = typer.Typer()
@@ -27,6 +28,7 @@ def predict(
     max_new_tokens: Annotated[
         int, typer.Option(help="The most that a language model writes after a prompt.")
     ] = 128,
+    prune_blocks: PruneBlocks = None,
 ) -> None:
     """Apply a trained model to new rows, and write one line of CSV for each."""
     with exit_status():
@@ -42,7 +44,7 @@ def predict(
             raise InputError(f"{out.parent} is not a folder. Create it, or choose another --out.")
         notes = list[str]()
         frame = predictor.predictions(
-            folder, file, client, keep or (), notes.append, max_new_tokens
+            folder, file, client, keep or (), notes.append, max_new_tokens, prune_blocks
         )
         for note in notes:
             print(printable(f"Warning: {note}"), file=sys.stderr)

@@ -13,4 +13,5 @@ NAMES = {
         "hf": ".pretrained.hf:HuggingFace",
         "timm": ".pretrained.timm:Timm",
     },
+    "model_option": {"layerdrop": ".layerdrop:LayerDrop"},
 }

@@ -24,9 +24,10 @@ def evaluate(
     file: str | PathLike[str] | None,
     client: str | None,
     warn: Callable[[str], None],
+    prune_blocks: float | None = None,
 ) -> tuple[Metrics, int]:
     """The metrics and the number of rows: those of a labelled file, or the run's test rows."""
-    trained, node = Trained(folder), Node({}, simulated=True)
+    trained, node = Trained(folder, prune_blocks), Node({}, simulated=True)
     experiment, schema = trained.experiment, trained.schema
     chosen = trained.client_named(client) if file or client is not None else None
     if file:

@@ -30,9 +30,10 @@ NEW_TOKENS = 128
 class Trained(TrainedModel):
     """A finished run's model, with its schema and its task."""
 
-    def __init__(self, folder: str | PathLike[str]) -> None:
+    def __init__(self, folder: str | PathLike[str], prune_blocks: float | None = None) -> None:
         run = RunFolder.open(folder)
-        experiment = load_experiment(run.config)
+        changes = [] if prune_blocks is None else [{"model.prune_blocks": prune_blocks}]
+        experiment = load_experiment(run.config, changes)
         if not isinstance(experiment, SupervisedExperiment):
             hint = " Use fedlab.load_policy." if (run.path / POLICY_FILE).exists() else ""
             raise InputError(f"{run.path} holds a {experiment.workload} run, not a model.{hint}")
@@ -76,6 +77,7 @@ def predict(
     client: str | int | None = None,
     keep: Sequence[str] = (),
     max_new_tokens: int = NEW_TOKENS,
+    prune_blocks: float | None = None,
 ) -> "DataFrame":
     """A finished run's predictions for the rows of a file or a data frame, in their order.
 
@@ -83,10 +85,11 @@ def predict(
     personal model, by name or number. `keep` names columns to copy, such as an identifier.
     Unknown categories, values far outside those of training and guesses about the file each give
     a `UserWarning`. A model of text also takes a list of texts, or a file with one on each line.
-    A language model writes up to `max_new_tokens` after each.
+    A language model writes up to `max_new_tokens` after each. `prune_blocks` takes the place of
+    the run's `model.prune_blocks`.
     """
     notes = list[str]()
-    frame = predictions(folder, rows, client, keep, notes.append, max_new_tokens)
+    frame = predictions(folder, rows, client, keep, notes.append, max_new_tokens, prune_blocks)
     for text in notes:
         warnings.warn(text, stacklevel=2)
     return frame
@@ -99,10 +102,11 @@ def predictions(
     keep: Sequence[str],
     warn: Callable[[str], None],
     max_new_tokens: int = NEW_TOKENS,
+    prune_blocks: float | None = None,
 ) -> "DataFrame":
     from pandas import DataFrame
 
-    trained = Trained(folder)
+    trained = Trained(folder, prune_blocks)
     chosen, schema, source = trained.client_named(client), trained.schema, trained.source
     if isinstance(source, TextSource) and source.is_causal:
         trained.load(chosen)

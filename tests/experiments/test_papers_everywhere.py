@@ -20,6 +20,8 @@ SMALL = {
     "reject-curves": "rounds=2 data.rows=200",
     "smooth-ece": "rounds=2 data.test_rows=200",
     "fairret": "rounds=2 data.rows=400 penalty.warmup=0",
+    "supervised-contrastive": "rounds=2 train.steps=2",
+    "layerdrop": "rounds=2 model.width=8 train.steps=2",
 }
 FEDERATED = [
     ("linucb", "linucb.silos=3 linucb.batch=5 linucb.horizon=35"),
