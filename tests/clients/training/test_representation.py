@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from fedlab.base.extras import hf_library
 from fedlab.clients.training.representation import LastLinear
 from fedlab.core import InputError, seeded_torch
 
@@ -38,7 +39,7 @@ def test_positions_are_pooled_as_the_logits_are(pool):
 
 
 def test_a_decoder_gives_the_last_token_before_the_padding():
-    transformers = pytest.importorskip("transformers")
+    transformers = hf_library("transformers")
     sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "vocab_size": 9, "n_positions": 4}
     config = transformers.GPT2Config(**sizes, pad_token_id=0, bos_token_id=0, eos_token_id=0)
     module = transformers.GPT2ForSequenceClassification(config).eval()
@@ -48,7 +49,7 @@ def test_a_decoder_gives_the_last_token_before_the_padding():
 
 
 def test_the_factors_of_an_adapter_on_the_last_layer_do_not_count():
-    peft = pytest.importorskip("peft")
+    peft = hf_library("peft")
     module, x = nn.Sequential(nn.Linear(2, 4), nn.Linear(4, 3)), torch.randn(5, 2)
     peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["0", "1"]), module)
     torch.testing.assert_close(representation(module, x), module[0](x))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from contracts import sound
 from kit import SMALL, assert_same_models, federation, model_bytes
+from tiny_models import text_experiment
 from torch import nn
 
 from fedlab.core import InputError, Rows, seeded_torch
@@ -156,3 +157,11 @@ def test_it_trains_a_cnn(run):
 def test_it_is_refused_where_it_cannot_work(run, settings, reason):
     with pytest.raises(InputError, match=reason):
         run(*settings, ON)
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_it_trains_an_adapter_but_is_refused_for_a_head_alone(run, tmp_path, kind):
+    lora = text_experiment(tmp_path, kind, rounds=1)
+    assert model_bytes(sound(run(lora, ON))) != model_bytes(run(lora))
+    with pytest.raises(InputError, match="nothing before that layer trains"):
+        run(lora, ON, "adapter.name=head")
