@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from kit import SMALL
+from kit import ROOT, SMALL
 from sites import scaffold
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -187,7 +187,8 @@ def test_a_model_that_raises_is_refused_with_its_line(run):
         run(SMALL, {"model": quoting})
 
 
-def test_a_site_with_a_min_count_keeps_the_text_of_the_trial(sites):
+def test_a_site_with_a_min_count_keeps_the_text_of_the_trial(sites, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)  # where a site looks for the run's code
     for name in ("east", "north", "west"):
         sites.configure(name, **{"min_count": 5})
     with pytest.raises(InputError, match="its own log") as raised:
