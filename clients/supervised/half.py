@@ -35,6 +35,7 @@ from ..training.learner import Learner, LocalData
 from ..training.representation import require_representation
 from ..training.trial import real_trials
 from .embeddings import open_data
+from .final_scores import FinalScores
 from .row_sums import added, penalty_sums, per_row
 from .stopping import require_metric
 
@@ -50,6 +51,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         super().__init__(experiment, node)
         self._data = open_data(experiment, node) if data is None else data
         self._test_rows, self._own_scoring = self._data.test, experiment.evaluation.own_scoring()
+        self._final_scores = FinalScores()
 
     def describe(self, shard: range) -> Tree:
         data = self._data
@@ -167,10 +169,21 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         statistics, apart = self._scorer.statistics if wanted else None, wanted == "apart"
         evaluator = Evaluator(self._learner, load, self._score, split, statistics, self._data.train)
         evaluator.function = self._own_scoring
-        for found in evaluator.run(request, apart):
+        if self._ends_with_one_model(request) and not apart:
+            if self.experiment.evaluation.pooled != "never":  # a later call will ask for them
+                evaluator.statistics = self._scorer.statistics
+            every = self._final_scores.of(evaluator, request, with_statistics=bool(wanted))
+        else:
+            every = evaluator.run(request, apart)
+        for found in every:
             if isinstance(found, Scored) and wanted:
                 self._share(found, apart)
             yield found
+
+    def _ends_with_one_model(self, request: Request) -> bool:
+        """Whether the rounds are over, and scores follow from the global model alone."""
+        is_own = self._learner.network.kept or self._learner.adapts or self._own_scoring
+        return request.round > self.experiment.rounds and not is_own
 
     def _has_rows(self, client: Client) -> bool:
         return bool(self._data.sizes(np.array([client.id]))[0])
