@@ -7,6 +7,7 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 import torch
+from adapters import against_peft
 from contenders import (
     ROOT,
     peak_memory_mb,
@@ -136,6 +137,10 @@ def scale() -> None:
     print("\nPeak memory: {:.0f} MB with 1,000,000 clients, {:.0f} MB with 1,000.".format(*peaks))
 
 
+def adapters() -> None:
+    against_peft()
+
+
 def plot(outcomes: dict[str, Outcome]) -> None:
     ranked = sorted(outcomes.items(), key=lambda pair: pair[1].speed)
     names, speeds = [name for name, _ in ranked], [outcome.speed for _, outcome in ranked]
@@ -152,7 +157,7 @@ if __name__ == "__main__":
     tune_process(threads=1)  # the plain loop gets the same allocator settings as fedlab
     torch.manual_seed(0)
     print("| Work | fedlab | Against | Its speed | Ratio | Accuracies |\n" + "|---" * 6 + "|")
-    for group in (simulators, variants, models, workers, scale):
+    for group in (simulators, variants, models, workers, scale, adapters):
         if group.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             group()
     if disagreements:
