@@ -105,8 +105,10 @@ class LearningExperiment(Experiment):
         return super().rows_behind(answer, scoring)
 
     def part_traits(self) -> list[Traits]:
-        # Privacy may have added the sampler, so a refusal names the user's own tables first.
-        found = sorted(super().part_traits(), key=lambda part: part.table == "sampler")
+        # Privacy may have added the sampler, and an adapter the aggregator. A refusal should name
+        # the user's own tables.
+        order = {"adapter": -1, "sampler": 1}
+        found = sorted(super().part_traits(), key=lambda part: order.get(part.table, 0))
         for key, transform in transforms_of(self).items():
             if transform.needs_uploads:
                 found.append(Traits(key, {Property.UPLOADS: f"{transform.name} works on uploads"}))

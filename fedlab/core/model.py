@@ -69,6 +69,10 @@ class Model(Plugin):
         """With the revision resolved that it downloads."""
         return self
 
+    def _source(self) -> str:
+        """Where this process loads it from, if not from its settings alone."""
+        return ""
+
     def _agree(self, schema: Schema) -> tuple[Schema, list[str]]:
         """How rows must be encoded for it, given what the nodes told, and notes for the user."""
         return schema, []

@@ -142,7 +142,8 @@ def _adapted(
             return frozen.adapted(module, adapter, model._head(module, adapter.head))
 
     data = schema.task, schema.shape, *schema.outputs, *map(frozen.checksum, base.values())
-    found = frozen.held_once((type(model), type(adapter), repr((model, adapter)), seed, data), make)
+    parts = type(model), type(adapter), repr((model, adapter)), model._source()
+    found = frozen.held_once((parts, seed, data), make)
     if not frozen.are_same_weights(found.checksums, schema.base.get("weights", found.checksums)):
         raise InputError(f"model: {frozen.OTHER_BASE}: its frozen weights differ. Restore them.")
     return found

@@ -188,7 +188,10 @@ class File(TableSource):
                 "and IDX its labels file beside it."
             )
         if len(table.columns) < 2:
-            raise InputError(f"{path} has one column only. Check the file, or set data.separator.")
+            raise InputError(
+                f"{path} has one column only. Check the file, or set data.separator. For a "
+                "language model, set data.task=causal-lm, and in a table also data.text."
+            )
         last = table.columns[-1].name
         node.note(f"Predicting the last column, '{last}'. Set data.label for another.")
         return [last]

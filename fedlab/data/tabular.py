@@ -306,7 +306,9 @@ class TableSource(LimitedSource):
         if self.guesses_classes and not task and numeric and len(table.labels) == 1:
             classes = look_like_classes(table)
             table.task = "classification" if classes else "regression"
-            if len(np.unique(table.column(label.name)[1])) > 2 and table.arrays is None:
+            if len(np.unique(table.column(label.name)[1])) > 2 and (
+                table.arrays is None or table.is_text
+            ):
                 taken, other = (
                     ("classes", "regression") if classes else ("amounts", "classification")
                 )

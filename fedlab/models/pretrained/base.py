@@ -50,6 +50,10 @@ class Pretrained(Model):
             return self
         return self.model_copy(update={"revision": self.folder.name})
 
+    def _source(self) -> str:
+        files = sorted(self.folder.glob("model*.safetensors"))
+        return repr([(path, path.stat().st_mtime_ns) for path in files])
+
     def _build_for(self, schema: Schema, seed: int, frozen: bool) -> nn.Module:
         if (count := count_weights(self.folder)) > most_weights(frozen):
             fix = "Choose a smaller one" if frozen else "Add an [adapter]"

@@ -49,6 +49,9 @@ class HuggingFace(Pretrained):
         tokenizer.padding_side = tokenizer.truncation_side = "right"
         return tokenizer
 
+    def _why_one_at_a_time(self) -> str | None:
+        return "vmap does not run the models of Transformers"
+
     def _agree(self, schema: Schema) -> tuple[Schema, list[str]]:
         if self.takes_images:
             return self._agree_on_images(schema)

@@ -3,8 +3,10 @@
 import math
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from tqdm.auto import tqdm
 
 from fedlab.base.errors import InputError
 from fedlab.base.extras import hf_library
@@ -39,6 +41,13 @@ def count_weights(folder: Path) -> int:
     return total
 
 
+class _LateBar(tqdm):
+    """No bar for files that are there already."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 2})
+
+
 @cache
 def _downloaded(id: str, revision: str | None) -> Path:
     """Without a network, the Hub's client turns to what it has downloaded before."""
@@ -46,7 +55,7 @@ def _downloaded(id: str, revision: str | None) -> Path:
     errors = hf_library("huggingface_hub.errors")
     try:
         options = {"revision": revision, "allow_patterns": _FILES, "ignore_patterns": "*/*"}
-        return Path(hub.snapshot_download(id, **options))
+        return Path(hub.snapshot_download(id, tqdm_class=_LateBar, **options))
     except errors.HFValidationError:
         problem = "is no folder, and no name like distilbert/distilgpt2. Correct it"
     except errors.RevisionNotFoundError:
