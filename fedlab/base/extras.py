@@ -2,6 +2,8 @@
 
 import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 from functools import cache
 from types import ModuleType
@@ -23,6 +25,22 @@ def hf_library(name: str) -> Any:
             f"this needs the package {error.name or name}. Install fedlab's extra hf: "
             "pip install '.[hf]'"
         ) from None
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[Any]:
+    """Transformers would report on a new head, and draw bars across fedlab's own."""
+    transformers = hf_library("transformers")
+    logging = transformers.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
 
 
 @cache

@@ -18,6 +18,7 @@ from fedlab.plugins.settings import FilePath, Plugin
 
 from .frozen import layers_named
 from .model_size import build_within_limits
+from .published import Published
 from .strategy import Strategy
 from .tasks import Task
 
@@ -83,6 +84,10 @@ class Model(Plugin):
             f"model.name: '{self.name}' takes no text. Set model.name=hf, and model.id to a "
             "pretrained model such as distilbert/distilbert-base-uncased."
         )
+
+    def _published(self, schema: Schema) -> Published | None:
+        """How Transformers loads it. With None, `fedlab export` traces the module instead."""
+        return None
 
     def _build_for(self, schema: Schema, seed: int, frozen: bool) -> nn.Module:
         """`frozen` tells whether an adapter will train in its place."""

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedlab.base.extras import hf_library
+from fedlab.base.extras import hf_library, quiet_transformers
 from fedlab.core import InputError, Schema
 from fedlab.core.frozen import layers_named
+from fedlab.core.published import Published
 from fedlab.data.schema import CAUSAL_LM
 
 from .base import Pretrained
@@ -80,6 +81,7 @@ class HuggingFace(Pretrained):
                 f"they lack '{lost[0]}'. Choose a model for this task."
             )
         module.new_layers = [*dict.fromkeys(name.rpartition(".")[0] for name in new)]
+        module.replaces_head = bool(report["mismatched_keys"])
         module.config.use_cache = False
         if schema.task == CAUSAL_LM:
             self._require_causal(module)
@@ -100,6 +102,13 @@ class HuggingFace(Pretrained):
             head = [name for name, part in others if any(True for _ in part.parameters())]
         inside = tuple(f"{name}." for name in head)
         return head + [name for name in module.new_layers if not f"{name}.".startswith(inside)]
+
+    def _published(self, schema: Schema) -> Published:
+        processor = self._tokenizer() if schema.text else None
+        if self.takes_images and self.preprocess:
+            processor = self.image_processor()
+        place = self.id, self._pinned().revision, self.folder
+        return Published(*place, *self._kind(schema), self.takes_images, processor)
 
     def _kind(self, schema: Schema) -> tuple[str, dict[str, Any]]:
         if schema.task == CAUSAL_LM:
@@ -125,28 +134,23 @@ class HuggingFace(Pretrained):
 
     @contextmanager
     def _loading(self) -> Iterator[Any]:
-        """Transformers would report on the new head, and draw bars across fedlab's own."""
-        transformers = hf_library("transformers")
-        logging, folder = transformers.logging, self.folder
-        level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
+        folder = self.folder
         try:
-            config = json.loads((folder / "config.json").read_bytes())
-            if "pretrained_cfg" in config:
-                raise InputError(f"model.id: {self.id} is a model of timm. Set model.name=timm.")
-            if "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING:
-                raise InputError(f"model.id: {self.id} needs code of its own, which is never run.")
-            yield transformers
+            with quiet_transformers() as transformers:
+                self._require_own_model(json.loads((folder / "config.json").read_bytes()))
+                yield transformers
         except InputError:
             raise
         except Exception as error:  # Transformers raises many kinds
             cause = str(error).strip().partition("\n")[0][:300]
             raise InputError(f"model.id: cannot load {self.id} for this data: {cause}") from error
-        finally:
-            logging.set_verbosity(level)
-            if bars:
-                logging.enable_progress_bar()
+
+    def _require_own_model(self, config: dict[str, Any]) -> None:
+        if "pretrained_cfg" in config:
+            raise InputError(f"model.id: {self.id} is a model of timm. Set model.name=timm.")
+        known = hf_library("transformers").CONFIG_MAPPING
+        if "auto_map" in config and config.get("model_type") not in known:
+            raise InputError(f"model.id: {self.id} needs code of its own, which is never run.")
 
 
 class ImageProcessing:
