@@ -10,6 +10,7 @@ if not (Path(__file__).parent / "server").is_dir():
 
 if TYPE_CHECKING:
     from .base.errors import InputError, RunError
+    from .results.export import export
     from .results.loading import Results, load
     from .results.policy import Policy, load_policy
     from .results.predictor import predict
@@ -25,6 +26,7 @@ __all__ = [
     "RunError",
     "Study",
     "compare",
+    "export",
     "load",
     "load_policy",
     "load_study",
@@ -36,6 +38,7 @@ __all__ = [
 
 _HOMES = {
     "base.errors": ("InputError", "RunError"),
+    "results.export": ("export",),
     "results.policy": ("Policy", "load_policy"),
     "results.predictor": ("predict",),
     "results.loading": ("Results", "load"),

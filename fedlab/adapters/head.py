@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fedlab.core import Adapter
 
-from .layers import linear_layers, sizes_of
+from .layers import ALL_LINEAR, sizes_of, target_layers
 from .peft_files import lora_files
 
 
@@ -25,7 +25,11 @@ class Head(Adapter):
         self, module: nn.Module, first: Mapping[str, Tensor]
     ) -> tuple[Any, dict[str, Tensor]]:
         """peft loads a head only beside an adapter, so this is one that changes nothing."""
-        name = linear_layers(module, [name for name, _ in module.named_modules()])[0]
+        layers = module.named_modules()
+        body = [
+            name for name, part in layers if not any(p.requires_grad for p in part.parameters())
+        ]
+        name = target_layers(module, body, [ALL_LINEAR])[0]
         layer = module.get_submodule(name)
         outputs, inputs = sizes_of(layer)
         kernel = layer.weight.shape[2:]  # type: ignore[index]

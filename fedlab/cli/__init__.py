@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from . import deploy, evaluate, inspect, match, new, partition, predict, studies, tune
+from . import deploy, evaluate, export, inspect, match, new, partition, predict, studies, tune
 from .options import Engine, Experiment, Out, Overrides, Workers
 from .status import exit_status
 
@@ -60,7 +60,7 @@ def list_plugins(
         show(name)
 
 
-for _module in (deploy, evaluate, inspect, match, new, partition, predict, studies, tune):
+for _module in (deploy, evaluate, export, inspect, match, new, partition, predict, studies, tune):
     app.add_typer(_module.commands)
 
 
