@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from .options import PruneBlocks
 from .status import exit_status
 
 commands = typer.Typer()
@@ -21,13 +22,14 @@ def export(
     client: Annotated[
         str | None, typer.Option(help="Write this client's personal model, by name or number.")
     ] = None,
+    prune_blocks: PruneBlocks = None,
 ) -> None:
     """Write a trained model in a form that loads without fedlab."""
     with exit_status():
         from fedlab.base.terminal import printable, say
         from fedlab.results.export import write_export
 
-        written = write_export(run, folder, merge, client)
+        written = write_export(run, folder, merge, client, prune_blocks)
         for note in written.notes:
             print(printable(f"Warning: {note}"), file=sys.stderr)
         say(f"Wrote {written.what} to {folder}. Its README.md shows how to load it.")

@@ -22,25 +22,31 @@ def export(
     *,
     merge: bool = False,
     client: str | int | None = None,
+    prune_blocks: float | None = None,
 ) -> Path:
     """Write a finished run's model into a new or empty folder, and return that.
 
     A model of Transformers becomes what `from_pretrained` loads: its adapter, or with `merge` the
     whole model. Any other becomes a `torch.export` program that includes the encoding. `client`
-    picks a personal model. What the model's user must know gives a `UserWarning`.
+    picks a personal model, and `prune_blocks` replaces the run's setting. What the model's user
+    must know gives a `UserWarning`.
     """
-    for note in write_export(run, folder, merge, client).notes:
+    for note in write_export(run, folder, merge, client, prune_blocks).notes:
         warnings.warn(note, stacklevel=2)
     return resolved(folder)
 
 
 def write_export(
-    run: str | PathLike[str], folder: str | PathLike[str], merge: bool, client: str | int | None
+    run: str | PathLike[str],
+    folder: str | PathLike[str],
+    merge: bool,
+    client: str | int | None,
+    prune_blocks: float | None,
 ) -> Description:
     target = resolved(folder)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{folder} already exists, and is no empty folder. Choose another name.")
-    trained = Trained(run)
+    trained = Trained(run, prune_blocks)
     trained.load(trained.client_named(client))
     with _staged(target) as staging:
         if published := trained.experiment.model._published(trained.schema):

@@ -58,8 +58,8 @@ def write_pretrained(
         found = [outputs[:, -expected[0].shape[1] :] for outputs in found]
     if not agree(found[0], expected[0]):
         raise InputError(
-            "loaded by Transformers, this model would not give the run's outputs. A setting that "
-            "changes its layers, such as model.prune_blocks, cannot be exported."
+            "loaded by Transformers, this model would not give the run's outputs. Transformers "
+            "cannot leave out blocks: if the run does, add --prune-blocks 0."
             + " Otherwise, add --merge."
             * as_adapter
         )

@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ def write_program(trained: Trained, folder: Path) -> Description:
 
 
 def _trial(module: nn.Module, schema: Schema, name: str) -> tuple[Tensor, Tensor]:
-    """Made-up rows, as the program stores its example, and the module's outputs for them."""
+    """Made-up rows, so that no data is needed or stored, and the module's outputs for them."""
     errors = []
     for rows in _candidates(module, schema):
         try:
@@ -140,7 +141,14 @@ def _traced(module: Program, rows: Tensor) -> ExportedProgram:
     axes: dict[int, Any] = {0: Dim("batch")}
     if rows.ndim == 2 and not rows.is_floating_point():
         axes[1] = Dim.AUTO  # tokens, of any length that the module allows
-    program = torch.export.export(module, (torch.zeros_like(rows[:2]),), dynamic_shapes=(axes,))
+    trace = partial(torch.export.export, module, (torch.zeros_like(rows[:2]),), None)
+    try:
+        program = trace(dynamic_shapes=(axes,))
+    except Exception as error:
+        if "Constraints violated" not in str(error):
+            raise
+        # `len(rows)` fixes the batch size, except for the slower tracer that reads bytecode.
+        program = trace(dynamic_shapes=(axes,), strict=True)
     for graph in program.graph_module.modules():
         for node in getattr(getattr(graph, "graph", None), "nodes", ()):
             node.meta.pop("stack_trace", None)  # it has this machine's paths, and the source

@@ -28,7 +28,6 @@ import fedlab
 from fedlab import InputError
 from fedlab.base.extras import hf_library
 from fedlab.models.pretrained import hub
-from fedlab.models.pretrained.hf import HuggingFace
 
 peft, transformers = hf_library("peft"), hf_library("transformers")
 Classifier = transformers.AutoModelForSequenceClassification
@@ -74,7 +73,7 @@ def in_one_batch(model, folder):
     [
         ("gpt2", {"adapter.alpha": 32}),
         ("distilbert", {"adapter.name": "pissa", "adapter.rank": 2, "adapter.alpha": 4}),
-        ("no-pooler", {"adapter.name": "head"}),
+        pytest.param("no-pooler", {"adapter.name": "head"}, marks=long),
         pytest.param("roberta", {"adapter.aggregate": "ffa"}, marks=long),
         pytest.param("bert", {"adapter.name": "pissa", "adapter.aggregate": "ffa"}, marks=long),
         pytest.param("bert", {"adapter.aggregate": "svd", "adapter.ranks": [2, 8]}, marks=long),
@@ -102,6 +101,7 @@ def test_an_adapter_loads_in_every_way_and_merges(tune, kind, changes):
         assert_allclose(in_one_batch(model, folder), expected, atol=1e-5)
 
 
+@long
 def test_two_labels_need_no_options_and_a_hub_name_keeps_its_commit(run, tmp_path, monkeypatch):
     snapshot = Path(shutil.copytree(tiny("bert"), tmp_path / ("c0ffee" * 6)))
     results = run(text_experiment(tmp_path, rounds=1, **{"model.id": str(snapshot)}))
@@ -120,6 +120,7 @@ def test_two_labels_need_no_options_and_a_hub_name_keeps_its_commit(run, tmp_pat
     assert about(folder)["options"]["revision"] == snapshot.name and not notes
 
 
+@long
 def test_a_whole_model_is_plain_and_serves_a_pipeline(tune):
     results = tune("gpt2", {"adapter.name": None})
     folder, notes = export(results)
@@ -141,7 +142,7 @@ def test_a_whole_model_is_plain_and_serves_a_pipeline(tune):
 
 
 @pytest.mark.parametrize("merge", [False, pytest.param(True, marks=long)])
-@pytest.mark.parametrize("kind", ["roberta", "gpt2"])
+@pytest.mark.parametrize("kind", ["roberta", pytest.param("gpt2", marks=long)])
 def test_a_regression_is_folded_into_a_head_that_has_a_bias(tune, kind, merge):
     results = tune(kind, {"data.label": "price", "data.task": "regression"})
     folder, notes = export(results, merge=merge)
@@ -185,9 +186,8 @@ def test_a_language_model_writes_the_same(tune, kind, changes):
             assert model.config.use_cache
 
 
-@pytest.mark.parametrize(
-    ("mode", "adapter"), [("L", "lora"), pytest.param("RGB", "head", marks=long)]
-)
+@long
+@pytest.mark.parametrize(("mode", "adapter"), [("L", "lora"), ("RGB", "head")])
 def test_images(run, tmp_path, mode, adapter):
     files = write_images(tmp_path / "images", mode)
     settings = {"rounds": 1, "data.path": str(tmp_path / "images"), "clients.count": 2}
@@ -199,6 +199,7 @@ def test_images(run, tmp_path, mode, adapter):
         assert_allclose(by_readme(folder, map(Image.open, files[:3])), expected, atol=1e-5)
 
 
+@long
 def test_a_personal_adapter(tune):
     results = tune("bert", {"strategy.name": "local"})
     own, other = (scores(results, TEXTS, client=client) for client in (1, 0))
@@ -206,6 +207,7 @@ def test_a_personal_adapter(tune):
     assert np.abs(found - own).max() < 1e-5 < 1e-2 < np.abs(found - other).max()
 
 
+@long
 def test_an_adapter_on_a_base_of_ones_own_must_be_merged(tune, tmp_path):
     results = tune("bert", {"model.weights": str(tune("bert", {"adapter.name": None}).folder)})
     with pytest.raises(InputError, match=r"model\.weights.*--merge"):
@@ -214,19 +216,13 @@ def test_an_adapter_on_a_base_of_ones_own_must_be_merged(tune, tmp_path):
     assert_allclose(by_readme(export(results, merge=True)[0]), scores(results, TEXTS), atol=1e-5)
 
 
-def test_a_model_that_would_load_differently_is_refused(tune, tmp_path, monkeypatch):
-    load = HuggingFace._load
-
-    def without_a_block(self, schema):
-        module = load(self, schema)
-        module.bert.encoder.layer[1].register_forward_hook(lambda _, taken, given: taken[0])
-        return module
-
-    results = tune()
-    monkeypatch.setattr(HuggingFace, "_load", without_a_block)
+def test_a_model_that_would_load_differently_is_refused(tune, tmp_path):
+    results = tune("bert", {"model.prune_blocks": 0.5})
     with pytest.raises(InputError, match="would not give the run's outputs"):
         export(results, merge=True)
     assert not (tmp_path / "exported").exists()
+    found = by_readme(export(results, prune_blocks=0)[0])
+    assert_allclose(found, scores(results, TEXTS, prune_blocks=0), atol=1e-5)
 
 
 READER = """

@@ -103,6 +103,7 @@ class Words(nn.Module):
         return {"logits": self.head(self.embedding(ids).mean(1))}
 
 
+@pytest.mark.long
 def test_tokens_of_any_length(run):
     items = [(torch.arange(1, 2 + number % 5), number % 2) for number in range(30)]
     data = {"name": "torch", "dataset": lambda: items, "lazy": True}
@@ -123,6 +124,18 @@ def test_a_personal_model_of_release_1(tmp_path):
     found = follow_readme(tmp_path / "own")["predict"](pd.read_csv(rows, dtype=str))["ill"]
     own, other = (fedlab.predict(release / "personal", rows, client=c)["p(ill)"] for c in (1, 2))
     assert np.abs(found - own).max() < 1e-6 < 1e-3 < np.abs(found - other).max()
+
+
+class Measuring(nn.Linear):
+    def forward(self, rows):
+        return super().forward(rows.view(len(rows), -1))
+
+
+@pytest.mark.long
+def test_a_module_that_asks_for_the_length_of_its_batch(run, table):
+    results = run(table | {"model": {"name": Measuring}}, {"data.label": "cost", "data.ignore": []})
+    found = follow_readme(export(results)[0])["predict"](patients())
+    assert_allclose(found, scores(results, table["data"]["path"]), rtol=1e-6)
 
 
 class Branching(nn.Linear):
@@ -166,6 +179,7 @@ def test_nothing_is_written_over(tmp_path):
     assert [*tmp_path.iterdir()] == [file] and file.read_text() == "mine"
 
 
+@pytest.mark.long
 def test_names_stay_text(run, table):
     names = {"ill": "x\n```\n<b>ill</b>", "weak": "[weak](a.md)\x1b[2J", "well": "{wëll}'\""}
     patients().replace(names).to_csv(Path(table["data"]["path"]), index=False)
