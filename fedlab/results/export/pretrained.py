@@ -113,8 +113,8 @@ def _made_up(published: Published, schema: Schema) -> list[tuple[Any, dict[str, 
     if processor is None:
         return [({"input_ids": torch.tensor([[1, 2, 3]])},) * 2]
     groups = [_TEXTS[:1]] if schema.task == CAUSAL_LM else [_TEXTS[:1], _TEXTS]
-    options = {"return_tensors": "pt", "padding": True, "truncation": True}
-    return [(dict(processor(texts, **options)),) * 2 for texts in groups]
+    batches = (processor(own, return_tensors="pt", padding=True, truncation=True) for own in groups)
+    return [(dict(batch), dict(batch)) for batch in batches]
 
 
 def _fold_targets(trained: Trained, inputs: Any) -> list[str]:

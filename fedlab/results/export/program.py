@@ -71,9 +71,14 @@ def write_program(trained: Trained, folder: Path) -> Description:
             f"the model '{name}' gives other outputs once torch.export has traced it. Its forward "
             f"must depend on nothing but its input and its weights. {_INSTEAD}"
         )
-    facts = {"format": "torch.export", "task": schema.task, "outputs": schema.outputs}
-    facts["input"] = _input_facts(program, rows, schema)
-    code, usage = snippets.for_program(schema, facts["input"], PROGRAM_FILE)
+    taken = _input_facts(program, rows, schema)
+    facts = {
+        "format": "torch.export",
+        "task": schema.task,
+        "outputs": schema.outputs,
+        "input": taken,
+    }
+    code, usage = snippets.for_program(schema, taken, PROGRAM_FILE)
     return Description("a torch.export program", facts, code, usage, notes)
 
 
