@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -63,9 +64,11 @@ def _both(folder: Path, rows: list[list], clients: int) -> list[tuple[float, flo
         ["-c", _FEDLAB, json.dumps(experiment), folder / "run"],
         [Path(__file__).with_name("with_peft.py"), folder / "work.json"],
     )
+    # Side by side, so that other load on the machine slows both alike.
+    with ThreadPoolExecutor() as pool:
+        outputs = [*pool.map(subprocess.check_output, ([sys.executable, *c] for c in commands))]
     found = []
-    for command in commands:
-        printed = subprocess.check_output([sys.executable, *command], text=True)
+    for printed in outputs:
         seconds, kilobytes = map(float, printed.split())
         found.append((ROUNDS * PER_ROUND / seconds, kilobytes * 1024 / 1e6))
     return found

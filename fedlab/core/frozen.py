@@ -20,7 +20,7 @@ BASE = "base/"
 BASE_FILE = "base.safetensors"
 OTHER_BASE = "the base model is not the one that this run started with"
 
-_BLOCK_VALUES = 1 << 18
+_BLOCK_VALUES, _MOST_BLOCKS = 1 << 18, 12
 
 
 @dataclass
@@ -88,8 +88,10 @@ def layers_named(module: nn.Module, wanted: Sequence[str], key: str) -> list[str
 
 def checksum(tensor: Tensor) -> float:
     """A sum, and no hash, as machines may round a seeded draw differently."""
-    blocks = tensor.detach().flatten().split(_BLOCK_VALUES)  # a copy in float64 would be large
-    return sum(float(block.sum(dtype=torch.float64)) for block in blocks)
+    blocks = tensor.detach().flatten().split(_BLOCK_VALUES)
+    # Of a large one only a sample, or all of an embedding would be read from its file into memory.
+    sample = blocks[:: len(blocks) // _MOST_BLOCKS + 1]
+    return sum(float(block.sum(dtype=torch.float64)) for block in sample)
 
 
 def are_same_weights(ones: Sequence[float], others: Sequence[float]) -> bool:

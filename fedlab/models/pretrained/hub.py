@@ -41,11 +41,11 @@ def count_weights(folder: Path) -> int:
     return total
 
 
-class _LateBar(tqdm):
-    """No bar for files that are there already."""
+class _PassingBar(tqdm):
+    """It shows only on a terminal, and only while files arrive."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 2})
+        super().__init__(*args, **options | {"disable": None, "leave": False})
 
 
 @cache
@@ -55,7 +55,7 @@ def _downloaded(id: str, revision: str | None) -> Path:
     errors = hf_library("huggingface_hub.errors")
     try:
         options = {"revision": revision, "allow_patterns": _FILES, "ignore_patterns": "*/*"}
-        return Path(hub.snapshot_download(id, tqdm_class=_LateBar, **options))
+        return Path(hub.snapshot_download(id, tqdm_class=_PassingBar, **options))
     except errors.HFValidationError:
         problem = "is no folder, and no name like distilbert/distilgpt2. Correct it"
     except errors.RevisionNotFoundError:
