@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedlab.base.extras import hf_library, quiet_transformers
 from fedlab.base.randomness import seeded_torch
-from fedlab.core import InputError, Schema
+from fedlab.core import DataSource, InputError, Schema
 from fedlab.core.calling import logits_of
 from fedlab.core.published import Published
 from fedlab.data.schema import CAUSAL_LM
@@ -37,7 +37,7 @@ def write_pretrained(
     facts = _facts(trained, published, as_adapter)
     with quiet_transformers() as transformers, seeded_torch(0, "export"):
         if published.processor is not None:
-            _save_processor(published.processor, facts, folder)
+            _save_processor(published.processor, source, folder)
         batches = _made_up(published, schema)
         expected = [logits_of(trained.network(ours)) for ours, _ in batches]
         if adapter and merge:
@@ -90,10 +90,10 @@ def _facts(trained: Trained, published: Published, as_adapter: bool) -> dict[str
     return facts | {"outputs": schema.outputs}
 
 
-def _save_processor(processor: Any, facts: dict[str, Any], folder: Path) -> None:
-    if "input" in facts:  # a prompt may be longer than the rows of training
-        processor.model_max_length = facts["input"]["max_length"]
-    if "input" in facts or "end_tokens" in facts:
+def _save_processor(processor: Any, source: DataSource, folder: Path) -> None:
+    if isinstance(source, TextSource):
+        limit = source.encoder.tokenizer.model_max_length  # a prompt may be longer than in training
+        processor.model_max_length = limit if source.is_causal else source.encoder.max_length
         # A tokenizer saves only those of its settings that it was built with.
         sides = {side: getattr(processor, side) for side in ("padding_side", "truncation_side")}
         processor.init_kwargs |= sides

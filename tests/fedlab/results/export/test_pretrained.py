@@ -71,7 +71,7 @@ def in_one_batch(model, folder):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("gpt2", {"adapter.alpha": 32}),
+        pytest.param("gpt2", {"adapter.alpha": 32}, marks=long),
         ("distilbert", {"adapter.name": "pissa", "adapter.rank": 2, "adapter.alpha": 4}),
         pytest.param("no-pooler", {"adapter.name": "head"}, marks=long),
         pytest.param("roberta", {"adapter.aggregate": "ffa"}, marks=long),
@@ -180,6 +180,7 @@ def test_a_language_model_writes_the_same(tune, kind, changes):
     for merge in (False, True):
         folder, _ = export(results, f"merge-{merge}", merge=merge)
         names = follow_readme(folder)
+        assert names["tokenizer"].model_max_length == 64
         assert [names["predict"](text, 5) for text in TEXTS] == expected
         for model in (names["model"], transformers.AutoModelForCausalLM.from_pretrained(folder)):
             assert torch.allclose(model(input_ids=ids).logits, logits, atol=1e-4)

@@ -54,6 +54,7 @@ def test_a_table_with_categories_dates_and_gaps(run, table, tmp_path):
         assert not [name for name in archive.namelist() if bytes(ROOT) in archive.read(name)]
 
 
+@pytest.mark.long
 def test_a_regression_under_a_merged_adapter_is_in_the_files_units(run, table):
     changes = {"data.label": "cost", "data.ignore": ["outcome"], "adapter.rank": 2}
     results = run(table, changes)
@@ -114,6 +115,16 @@ def test_tokens_of_any_length(run):
     assert torch.allclose(program(folder)(ids), results.model()(ids))
 
 
+@pytest.mark.long
+def test_the_character_lstm(run):
+    items = [(torch.arange(6) + start % 3, torch.arange(1, 7) + start % 3) for start in range(20)]
+    data = {"name": "torch", "dataset": lambda: items, "task": "tagging"}
+    model = {"name": "lstm", "width": 4}
+    results = run({"rounds": 1, "data": data, "clients.count": 2, "model": model})
+    ids = torch.arange(18).view(3, 6) % 8
+    assert torch.allclose(program(export(results)[0])(ids), results.model()(ids), atol=1e-6)
+
+
 def test_a_personal_model_of_release_1(tmp_path):
     release = ROOT / "tests/runs/release-1"
     refused = command(release / "personal", tmp_path / "own")
@@ -163,7 +174,11 @@ def test_a_model_that_does_not_trace_leaves_nothing(run, table, tmp_path, capfd,
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("bandit", "holds a bandit run"), ("gin", "takes one tensor"), ("sites", "config.toml")],
+    [
+        ("bandit", "holds a bandit run"),
+        pytest.param("gin", "takes one tensor", marks=pytest.mark.long),
+        ("sites", "config.toml"),
+    ],
 )
 def test_other_runs_are_refused(tmp_path, name, message):
     refused = command(ROOT / "tests/runs/release-1" / name, tmp_path)
