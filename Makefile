@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
+# The tests start many processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install run test test-long test-flower lint bench reproduce docs
 
 install: $(READY)
@@ -19,14 +22,14 @@ run: $(READY)
 	$(BIN)/fedlab run bandit
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --durations 10
 
 test-long: $(READY)
 	$(BIN)/pytest -m long
 
 # The long tests of deployment and `flwr run`.
 test-flower: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile -m 'long and flower'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'long and flower' --durations 10
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -36,7 +36,7 @@ class Network:
         start: Mapping[str, Tensor] | None = None,
     ) -> None:
         """`start` is from model.weights."""
-        self.adapted = adapter and _adapted(model, schema, seed, adapter, start or {})
+        self.adapted = _adapted(model, schema, seed, adapter, start or {}) if adapter else None
         if self.adapted:
             self.module = self.adapted.copy()
         else:

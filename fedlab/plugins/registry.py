@@ -204,7 +204,8 @@ def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:
 
 
 def _moved(reference: str) -> str:
-    matches = [old for old in MOVED if re.match(rf"{re.escape(old)}\b", reference)]
+    starts = filter(reference.startswith, MOVED)
+    matches = [old for old in starts if re.match(rf"{re.escape(old)}\b", reference)]
     old = max(matches, key=len, default="")
     return MOVED[old] + reference.removeprefix(old) if old else reference
 

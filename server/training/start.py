@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedlab.base.errors import reading
 from fedlab.core import InputError, LearningExperiment, Schema, Tensors, seeded_torch
 from fedlab.core.calling import LOOKUPS
-from fedlab.core.frozen import BASE, BASE_FILE
+from fedlab.core.frozen import BASE, BASE_FILE, Adapted
 from fedlab.core.model import is_users
 from fedlab.core.network import Network
 from fedlab.data.schema import SCHEMA_FILE
@@ -42,7 +42,7 @@ class Start:
             is_scaled = self.schema is schema and (schema.scale or schema.sparse_scale)
             if is_scaled and experiment.has_labelled_rows and (path or is_users(experiment.model)):
                 self._check_scaling()
-        self.adapted = None
+        self.adapted: Adapted | None = None
         if experiment.adapter:
             self._record_base()
 

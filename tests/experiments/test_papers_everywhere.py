@@ -44,6 +44,8 @@ CASES = {
     for count in (4, 1)
     for name, small in SMALL.items()
 } | {f"{name} {own}": (name, own.split()) for name, own in FEDERATED}
+IN_CI = "gin-4", "fairret-4", "eigengame rounds=3", "fedbuff rounds=5"
+"""Each case takes Flower half a minute, so `make test-long` has the rest."""
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +55,9 @@ def flwr_run(tmp_path_factory):
 
 
 @pytest.mark.long
-@pytest.mark.flower
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.flower] * (case in IN_CI)) for case in CASES]
+)
 def test_flower_gives_the_bits_of_the_local_engine(run, flwr_run, tmp_path, case):
     (name, changes), out = CASES[case], tmp_path / "flower"
     local, output = run(name, *changes), flwr_run(name, changes, out)

@@ -60,7 +60,6 @@ def read_csv(
     path: Path,
     *,
     text_columns: Sequence[str] = (),
-    free_text: Sequence[str] = (),
     ignore: Sequence[str] = (),
     only: Sequence[str] = (),
     verbatim: bool = False,
@@ -72,6 +71,7 @@ def read_csv(
     notations: Mapping[str, str] | None = None,
     every_row: bool = False,
     as_release_1: bool = False,
+    free_text: Sequence[str] = (),
 ) -> Table:
     """CSV or TSV. The separator, the decimal mark and the header are found from the content.
 

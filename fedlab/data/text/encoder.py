@@ -5,6 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,7 @@ class TextEncoder:
     def passages(self, text: str) -> list[np.ndarray]:
         """A long text as rows of `max_length` tokens. Only the last may be shorter."""
         pieces = re.findall(r"(?s).{1,100000}\S*", text)  # a whole book would take much memory
-        ids = np.concatenate([[], *self._ids(pieces, special=False)]).astype(np.int32)
+        ids = np.fromiter(chain(*self._ids(pieces, special=False)), np.int32)
         return [ids[at : at + self.max_length] for at in range(0, len(ids) - 1, self.max_length)]
 
     def dialogues(self, texts: np.ndarray) -> tuple[Tokens, int]:
