@@ -17,6 +17,7 @@ from fedlab.protocol.workload import Request
 from ..failures import ChunkQueue
 from .learner import Learner
 from .loader import Loader, returned_metrics
+from .personal_batches import PersonalModels, chunk_size, clients_to_join
 from .scoring import RowScores, Statistics, row_sums
 
 
@@ -47,17 +48,31 @@ class Evaluator:
     """The user's own scoring, which takes the place of `score` and `statistics`."""
 
     def run(self, request: Request, apart: bool = False) -> Iterator[Scored | Dropped]:
-        # With one model for all, one forward pass serves all.
-        alone = apart or self._personal or self.function
-        chunks = ChunkQueue([[c] for c in request.clients] if alone else [request.clients])
+        chunks = ChunkQueue(self._chunks(request.clients, apart))
         for clients in chunks:
             with chunks.attempt(clients):
                 yield self._scored(request, clients)
         yield from chunks.dropped
 
+    def _chunks(self, clients: list[int], apart: bool) -> list[list[int]]:
+        if apart or self.function or self._adapts:
+            return [[client] for client in clients]
+        if not self._personal:
+            return [clients]  # with one model for all, one forward pass serves all
+        network = self.learner.network
+        joined = clients_to_join(self.learner.experiment, network, clients, self.load)
+        size = chunk_size(network)
+        shared = [joined[start : start + size] for start in range(0, len(joined), size)]
+        is_joined = {*joined}
+        return shared + [[client] for client in clients if client not in is_joined]
+
+    @property
+    def _adapts(self) -> bool:
+        return bool(self.learner.adapts and self.training_rows)
+
     @property
     def _personal(self) -> bool:
-        return bool(self.learner.network.kept or (self.learner.adapts and self.training_rows))
+        return bool(self.learner.network.kept or self._adapts)
 
     def _models(self, request: Request, client: int) -> dict[str, Mapping[str, Tensor]]:
         """By the prefix of their metrics."""
@@ -69,6 +84,14 @@ class Evaluator:
         if self._personal and learner.network.shared == learner.network.names:
             return {prefix: own, f"global_{prefix}": request.payload["model"]}
         return {prefix: own}
+
+    def _own_models(self, request: Request, clients: list[int]) -> PersonalModels | None:
+        """None if the first client's model is that of all."""
+        learner, adapter = self.learner, self.learner.experiment.adapter
+        if not (adapter and self._personal and len(clients) > 1):
+            return None
+        weights = [learner.own_weights(request, client) for client in clients]
+        return PersonalModels(learner.network, adapter, weights)
 
     def _scored(self, request: Request, clients: list[int]) -> Scored:
         network, pool = self.learner.network, self.load(clients)
@@ -84,7 +107,8 @@ class Evaluator:
             if self.function:
                 own = self._own_sums(self.function, request, clients[0], pool)
             else:
-                own, tables[prefix] = row_sums(network, clients, pool, *asked)
+                models = self._own_models(request, clients) if prefix == f"{self.split}_" else None
+                own, tables[prefix] = row_sums(network, clients, pool, *asked, models)
             scores.sums |= {prefix + name: total for name, total in own.sums.items()}
             scores.counts |= {prefix + name: count for name, count in own.counts.items()}
         everything = [*scores.sums.values(), *tables.flat().values()]

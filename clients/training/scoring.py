@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -22,6 +22,15 @@ RowScores = Callable[[Any, Rows, np.ndarray], Mapping[str, Tensor]]
 """From outputs, their rows and each row's client, to metrics with one value per row."""
 
 Statistics = Callable[[Any, Rows], Mapping[str, Tensor]]
+
+
+class RowModels(Protocol):
+    """A model for each client, in place of the one that the network holds."""
+
+    block_rows: int
+
+    def __call__(self, inputs: Any, places: np.ndarray) -> Any:
+        """The outputs, given each row's client by its place in the pool."""
 
 
 def blocks(pool: Pool, most: int, batch_size: int = 32) -> Iterator[slice | np.ndarray]:
@@ -51,6 +60,7 @@ def row_sums(
     statistics: Statistics | None = None,
     skip_nan: bool = False,
     batch_size: int = 32,
+    models: RowModels | None = None,
 ) -> tuple[Scores[Tensor], Tensors]:
     """Each client's sums of the scores, and the statistics of all their rows together."""
     network.module.eval()
@@ -62,9 +72,10 @@ def row_sums(
         by_client = np.bincount(place, values.double().cpu().numpy(), len(clients))
         sums[name] = sums.get(name, 0) + torch.from_numpy(by_client)
 
-    for block in blocks(pool, network.block_rows, batch_size):
+    for block in blocks(pool, (models or network).block_rows, batch_size):
         rows = pool.rows.on(network.device).take(numbers[block])
-        place, outputs = places[block], network(rows.inputs)
+        place = places[block]
+        outputs = models(rows.inputs, place) if models else network(rows.inputs)
         for name, values in score(outputs, rows, np.array(clients)[place]).items():
             add(found.sums, name, place, values.nan_to_num() if skip_nan else values)
             if skip_nan:

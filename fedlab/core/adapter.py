@@ -1,6 +1,7 @@
 """The [adapter] table: what trains in place of a model's own weights."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -42,6 +43,15 @@ class Adapter(Plugin):
     def received(self, weights: Tensors, client: int) -> Tensors:
         """What a client starts from, given the global model. It needs `why_one_at_a_time`."""
         return weights
+
+    def varies_by_row(self, module: nn.Module, names: Sequence[str]) -> bool:
+        """Whether `by_row` takes the tensors of these names. Clients that keep no others are then
+        scored in shared batches."""
+        return False
+
+    def by_row(self, module: nn.Module, weights: Tensors) -> AbstractContextManager[None]:
+        """Within it, row i of a batch goes through the module with `weights[name][i]`."""
+        raise NotImplementedError
 
     def merge(self, module: nn.Module) -> None:
         """Fold what `attach` added into the base's own layers. Replace their tensors, which
