@@ -14,7 +14,7 @@ from fedlab.data.source import ClientData
 def open_data(experiment: SupervisedExperiment, node: Node) -> ClientData:
     """The clients' rows, as the experiment's model takes them."""
     source = experiment.data._for_model(partial(embeds, experiment))
-    source = source._with_tokenizer(experiment.model._tokenizer)
+    source = source._with_tokenizer(experiment._tokenizer)
     return source.open(experiment.clients, experiment.seed, node)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedlab.base.errors import InputError
 from fedlab.base.tensors import Tensors
+from fedlab.data.source import DataSource
 from fedlab.data.tabular import Names
 from fedlab.plugins.compatibility import Property
 from fedlab.plugins.settings import Plugin, Settings
@@ -35,6 +36,9 @@ class Adapter(Plugin):
     def adjust(self, experiment: Any) -> dict[str, Settings]:
         """Tables to replace in the valid experiment. Raise InputError to refuse it."""
         return {}
+
+    def fit_tokenizer(self, tokenizer: Any, data: DataSource) -> None:
+        """Lower its `model_max_length` by the positions that the adapter takes from each text."""
 
     def why_one_at_a_time(self) -> str | None:
         """The reason, if clients cannot train as a stack."""

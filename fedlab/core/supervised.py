@@ -67,6 +67,13 @@ class SupervisedExperiment(LearningExperiment):
     def penalizes_representation(self) -> bool:
         return bool(self.penalty and self.penalty._on_representation)
 
+    def _tokenizer(self) -> Any:
+        """The model's, with the length that its adapter leaves for a text."""
+        tokenizer = self.model._tokenizer()
+        if self.adapter:
+            self.adapter.fit_tokenizer(tokenizer, self.data)
+        return tokenizer
+
     def task_for(self, schema: Schema) -> Task:
         task = self.task or registry.find("task", schema.task)(name=schema.task)
         return task.fitted(schema)

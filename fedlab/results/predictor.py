@@ -40,7 +40,7 @@ class Trained(TrainedModel):
         super().__init__(run, experiment)
         self.experiment, self.task = experiment, experiment.task_for(self.schema)
         self.network.serve(self.task)
-        self.source = experiment.data._with_tokenizer(experiment.model._tokenizer)
+        self.source = experiment.data._with_tokenizer(experiment._tokenizer)
 
     @torch.no_grad()
     def outputs(self, inputs: Any, client: int | None = None, rows: Tensor | None = None) -> Tensor:

@@ -87,6 +87,7 @@ class HuggingFace(Pretrained):
             self._require_causal(module)
         if schema.text:
             module.config.pad_token_id = self._tokenizer().pad_token_id
+            module.load_tokenizer = self._tokenizer  # for an adapter that works with tokens
         if self.takes_images and self.preprocess:
             module.register_forward_pre_hook(ImageProcessing(self.image_processor()))
         return module
