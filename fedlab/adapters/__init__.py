@@ -5,5 +5,6 @@ NAMES = {
         "lora": ".lora:LoRA",
         "head": ".head:Head",
         "pissa": ".pissa:PiSSA",
+        "flora": ".flora:FastLoRA",
     },
 }
