@@ -6,5 +6,6 @@ NAMES = {
         "head": ".head:Head",
         "pissa": ".pissa:PiSSA",
         "flora": ".flora:FastLoRA",
+        "superpos-prompt": ".superpos_prompt:SuperPosPrompt",
     },
 }
