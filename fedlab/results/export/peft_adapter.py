@@ -38,8 +38,9 @@ def write_adapter(trained: Trained, published: Published, folder: Path, changed:
     config, tensors = adapter.as_peft(module, first)
     task_type = TASK_TYPES.get(published.auto_class)
     whole = _whole_layers(module, [*adapted.head, *changed], task_type)
+    prefix = "base_model" if config.is_prompt_learning else "base_model.model"
     for name in whole:
-        tensors |= module.get_submodule(name).state_dict(prefix=f"base_model.model.{name}.")
+        tensors |= module.get_submodule(name).state_dict(prefix=f"{prefix}.{name}.")
     _complete(config, module, published, whole)
     config.save_pretrained(str(folder))
     distinct = {name: tensor.detach().clone().contiguous() for name, tensor in tensors.items()}
