@@ -13,6 +13,7 @@ from fedlab.clients.training.learner import Learner
 DIGITS = {"rounds": 1, "data.limit": 200, "clients.count": 10, "clients.per_round": 7}
 DIGITS |= {"adapter.name": "flora", "train.trainer": "plain", "data.test_fraction": 0.1}
 DIGITS |= {"strategy.name": "local", "train.lr": 0.3, "model.name": "mlp", "model.hidden": [16]}
+long = pytest.mark.long
 
 
 class TimeFirst(nn.Module):
@@ -78,9 +79,9 @@ def both_ways(run, tmp_path, mixed, settings):
     [
         {"adapter.rank": 3, "data.validation_fraction": 0.1},
         {"strategy.name": "lsgd-pfl", "strategy.private": ["*flora*"]},
-        {"strategy.name": "lsgd-pfl", "clients.partition": "dirichlet"},
+        pytest.param({"strategy.name": "lsgd-pfl", "clients.partition": "dirichlet"}, marks=long),
         {"strategy.name": "ditto"},
-        {"evaluation.by_client": "all"},
+        pytest.param({"evaluation.by_client": "all"}, marks=long),
     ],
     ids=["local", "shared head", "personal head", "with a global model", "own AUROC"],
 )
@@ -90,7 +91,7 @@ def test_the_scores_are_those_of_one_client_at_a_time(run, tmp_path, mixed, chan
     assert ("global_test_loss" in last) == ("ditto" in changes.values())
 
 
-@pytest.mark.parametrize("task", ["classification", "causal-lm"])
+@pytest.mark.parametrize("task", [pytest.param("classification", marks=long), "causal-lm"])
 def test_so_are_those_of_padded_texts(run, tmp_path, mixed, task):
     settings = text_experiment(tmp_path, "bert" if task == "classification" else "gpt2")
     settings |= {"adapter.name": "flora", "strategy.name": "local", "rounds": 1, "data.task": task}
@@ -100,6 +101,7 @@ def test_so_are_those_of_padded_texts(run, tmp_path, mixed, task):
     assert max(mixed) == 3
 
 
+@long
 def test_memory_bounds_the_clients_and_the_rows_of_a_batch(run, tmp_path, mixed, monkeypatch):
     monkeypatch.setattr(personal_batches, "_MOST_VALUES", 5 * (64 + 16 + 170))
     both_ways(run, tmp_path, mixed, DIGITS)
@@ -110,10 +112,10 @@ def test_memory_bounds_the_clients_and_the_rows_of_a_batch(run, tmp_path, mixed,
     "changes",
     [
         {"model.name": TimeFirst},
-        {"model.name": ReadsWeight},
-        {"adapter.rank": 5},
-        {"strategy.name": "fedavg-ft", "clients.count": 7},
-        {"clients.count": 2, "clients.per_round": 2, "data.limit": 400},
+        pytest.param({"model.name": ReadsWeight}, marks=long),
+        pytest.param({"adapter.rank": 5}, marks=long),
+        pytest.param({"strategy.name": "fedavg-ft", "clients.count": 7}, marks=long),
+        pytest.param({"clients.count": 2, "clients.per_round": 2, "data.limit": 400}, marks=long),
     ],
     ids=["rows come second", "reads a weight", "high rank", "adapts first", "many rows"],
 )
@@ -124,7 +126,8 @@ def test_others_are_scored_one_at_a_time(run, tmp_path, mixed, changes):
 
 
 @pytest.mark.parametrize(
-    ("fault", "pooled"), [("nan", "never"), ("nan", "always"), ("raises", "always")]
+    ("fault", "pooled"),
+    [("nan", "never"), ("nan", "always"), pytest.param("raises", "always", marks=long)],
 )
 def test_one_bad_client_is_dropped_alone(run, tmp_path, mixed, monkeypatch, fault, pooled):
     settings, own_weights = DIGITS | {"evaluation.pooled": pooled}, Learner.own_weights

@@ -2,10 +2,11 @@ import copy
 
 import pytest
 import torch
+from exports import export, follow_readme, scores
+from numpy.testing import assert_allclose
 from tiny_models import text_experiment, tiny
 from torch import nn
 
-import fedlab
 from fedlab.adapters.flora import FastLoRA, ScaledLayer
 from fedlab.base.extras import hf_library
 from fedlab.core import Tensors, frozen
@@ -139,6 +140,7 @@ def test_peft_gives_the_same_outputs(kind):
     torch.testing.assert_close(call(loaded.eval()), call(module), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.long
 def test_clients_train_as_a_stack_as_they_do_one_by_one(run):
     settings = "supervised", "rounds=2", "adapter.name=flora"
     stacked, plain = run(*settings), run(*settings, "train.trainer=plain")
@@ -147,8 +149,10 @@ def test_clients_train_as_a_stack_as_they_do_one_by_one(run):
     torch.testing.assert_close(stacked.state_dict(), plain.state_dict())
 
 
-def test_a_run_stores_the_factors_and_the_head_and_predicts(run, tmp_path):
+def test_a_run_stores_the_factors_and_the_head_and_exports_them(run, tmp_path):
     results = run("supervised", text_experiment(tmp_path, **{"adapter.name": "flora"}))
     parts = {name.rpartition(".")[2] for name in results.state_dict() if "classifier" not in name}
     assert parts == {"flora_A", "flora_B"}
-    assert len(fedlab.predict(tmp_path / "run0", ["a good film", "dull"])) == 2
+    for merge in (False, True):
+        predict = follow_readme(export(results, f"merge-{merge}", merge=merge)[0])["predict"]
+        assert_allclose([[*predict("a good day").values()]], scores(results, ["a good day"]), 1e-4)

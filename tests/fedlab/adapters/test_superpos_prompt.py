@@ -3,6 +3,8 @@ import copy
 import numpy as np
 import pytest
 import torch
+from exports import export, follow_readme, other_base, scores
+from numpy.testing import assert_allclose
 from tiny_models import text_experiment, tiny
 
 import fedlab
@@ -126,7 +128,31 @@ def test_peft_gives_the_same_outputs(kind, task):
     torch.testing.assert_close(theirs[:, 3:] if task == LM else theirs, network(batch).logits)
 
 
-@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+@pytest.mark.parametrize(
+    "kind", ["gpt2", *(pytest.param(k, marks=pytest.mark.long) for k in ("roberta", "no-pooler"))]
+)
+def test_an_exported_classifier_gives_the_runs_predictions(run, tmp_path, kind):
+    base = tiny(kind) if kind == "gpt2" else other_base(kind, tmp_path / kind)
+    results = run("supervised", text_experiment(tmp_path) | PROMPT | {"model.id": base})
+    (folder, notes), texts = export(results), ["it was a very good day", "dull"]
+    predict = follow_readme(folder)["predict"]
+    assert_allclose([[*predict(text).values()] for text in texts], scores(results, texts), 1e-4)
+    assert ("one text at a time" in notes) == (kind == "gpt2")
+    with pytest.raises(InputError, match="Leave --merge out"):
+        export(results, "merged", merge=True)
+
+
+@pytest.mark.long
+def test_an_exported_language_model_writes_the_same(run, tmp_path):
+    settings = text_experiment(tmp_path, "llama") | PROMPT | {"data.task": LM}
+    del settings["data.label"]
+    results, texts = run("supervised", settings), ["it was a very good", "the"]
+    expected = fedlab.predict(results.folder, texts, max_new_tokens=5).prediction.tolist()
+    predict = follow_readme(export(results)[0])["predict"]
+    assert any(expected) and [predict(text, 5) for text in texts] == expected
+
+
+@pytest.mark.parametrize("kind", [pytest.param("bert", marks=pytest.mark.long), "gpt2"])
 def test_long_texts_leave_room_for_the_prompt(run, tmp_path, kind):
     settings, long = text_experiment(tmp_path, kind) | PROMPT, "very " * 90
     with (tmp_path / "reviews.csv").open("a") as file:
