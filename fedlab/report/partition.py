@@ -10,7 +10,15 @@ from matplotlib.ticker import PercentFormatter
 from rich.console import Console
 from rich.table import Column, Table
 
-from fedlab.core import DataSource, Experiment, InputError, Node, Partitioner, agree_on_schema
+from fedlab.core import (
+    DataSource,
+    Experiment,
+    InputError,
+    Model,
+    Node,
+    Partitioner,
+    agree_on_schema,
+)
 
 MAX_CLIENTS = 100
 MAX_CLASSES = 200
@@ -35,8 +43,12 @@ def count_classes(experiment: Experiment) -> ClassCounts:
     if not (isinstance(source, DataSource) and isinstance(partitioner, Partitioner)):
         raise InputError(f"this {experiment.workload} experiment deals no rows to its clients.")
     node, count = Node({}, simulated=True), partitioner.count
+    if isinstance(model := experiment.parts().get("model"), Model):
+        source = source._with_tokenizer(model._tokenizer)
     data = source.open(partitioner, experiment.seed, node)
     data.prepare(schema := agree_on_schema([data.census(range(count))]))
+    if not schema.outputs:
+        raise InputError("these rows have no classes to show. `fedlab inspect` counts them.")
     for note in node.notes:
         print(_printable(note, 500), file=sys.stderr)
     pool = data.train(range(shown := min(count, MAX_CLIENTS)))

@@ -21,6 +21,8 @@ from fedlab.base.extras import hf_library
 from fedlab.core import InputError
 from fedlab.models.pretrained import hub
 from fedlab.models.pretrained.timm import Preprocessing
+from fedlab.protocol.config import load_experiment
+from fedlab.report.partition import count_classes
 from fedlab.results.evaluation import evaluate
 
 pytest.importorskip("peft")
@@ -161,6 +163,11 @@ def test_another_base_is_refused(run, tmp_path):
     for use in (fedlab.resume, lambda run: fedlab.predict(run, TEXTS)):
         with pytest.raises(InputError, match="base model is not the one"):
             use(results.folder)
+
+
+def test_the_partition_of_texts_is_counted(tmp_path):
+    counts = count_classes(load_experiment(alone(tmp_path)))
+    assert counts.classes == ["glad", "sad"] and counts.counts.tolist() == [[20, 20]]
 
 
 def test_the_commit_is_stored(run, tmp_path, monkeypatch):
