@@ -1,4 +1,4 @@
-"""Transformers at half their depth: trained with LayerDrop, without it, and at that depth."""
+"""Models at half their depth: trained with LayerDrop, without it, and at that depth."""
 
 import tempfile
 from pathlib import Path
@@ -41,12 +41,20 @@ def report(title, settings, variants, rates):
         row(name, lr, spread(runs, "test_accuracy"), each, unpruned)
 
 
+longer = {
+    "data": {"name": "fashion-mnist", "validation_fraction": 0.1, "limit": 20_000},
+    "model": {"name": "residual-mlp", "blocks": [6], "width": 64},
+    "train": {"optimizer": "adam", "batch_size": 128, "steps": 2000},
+}
+shallow = {"3 blocks": ["model.blocks=[3]"]}
+report("residual-mlp, Fashion-MNIST", longer, PRUNED | shallow, [0.001, 0.003])
+
 fashion = {
     "data": {"name": "fashion-mnist", "validation_fraction": 0.1, "limit": 3000},
     "model": {"name": "vit", "blocks": [6], "width": 32, "head_width": 16, "patch": 7},
     "train": {"optimizer": "adam", "batch_size": 64, "steps": 300},
 }
-report("vit, Fashion-MNIST", fashion, PRUNED | {"3 blocks": ["model.blocks=[3]"]}, [0.002, 0.006])
+report("vit, Fashion-MNIST", fashion, PRUNED | shallow, [0.002, 0.006])
 
 if path := data_file("sms-spam/sms-spam.csv.gz"):
     sms = {

@@ -69,7 +69,7 @@ class TextEncoder:
     def dialogues(self, texts: np.ndarray) -> tuple[Tokens, int]:
         """A prompt and a response in each row. Each may keep at least half of the tokens."""
         asked = [*map(self._as_prompt, texts[:, 0])]
-        answers = [self._as_response(*row, given) for row, given in zip(texts, asked, strict=True)]
+        answers = [*map(self._as_response, texts[:, 0], texts[:, 1], asked)]
         rows, given, cut = [], [], 0
         pairs = zip(self._prompt_ids(asked), self._ids(answers, special=False), strict=True)
         for prompt, response in pairs:
