@@ -18,6 +18,7 @@ from fedlab.core import (
 )
 from fedlab.core.model import is_users
 from fedlab.core.network import Network
+from fedlab.plugins import registry
 from fedlab.plugins.compatibility import Traits, check_compatible
 
 from .batched import BatchedTrainer
@@ -65,6 +66,8 @@ def choose_trainer(
     if not network.parameters:
         raise InputError(f"model.name: '{experiment.model.name}' has nothing to train.")
     require_sparse_gradients(experiment, network, task, trial)
+    if experiment.adapter and experiment.adapter.trainer:
+        return registry.load(experiment.adapter.trainer)(experiment, network, task, node)
     if loop := experiment.train.own_loop():
         return LoopTrainer(experiment, network, loop, node)
     if experiment.privacy and experiment.privacy.per_example:

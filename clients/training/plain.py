@@ -80,15 +80,22 @@ class SingleTrainer(Trainer):
         if bound := local.train.clip_norm:
             g = shortened(g.stacked(1), bound, descent).map(lambda t: t[0])
         if descent.is_directed(local):
-            # A copy: autograd may hand out one tensor twice, and a strategy may overwrite it.
-            g |= descent.direction(g.only(local.y).stacked(1), local).map(lambda t: t[0])
+            g |= self._direction(g, local, descent)
         for name, gradient in g.items():
             is_refused = self._sparse_only and not gradient.is_sparse
             parameters[name].grad = gradient.to_sparse(1) if is_refused else gradient
 
+    def _direction(self, g: Tensors, local: LocalRun, descent: Descent) -> Tensors:
+        # A copy: autograd may hand out one tensor twice, and a strategy may overwrite it.
+        return descent.direction(g.only(local.y).stacked(1), local).row(0)
+
+    def _parameters(self) -> Tensors:
+        """What gets gradients, and what the optimizer moves."""
+        return self._network.live().only(self._network.trained)
+
     def _optimizer(self, train: Train, frozen: Collection[str]) -> Optimizer:
         by_rate: dict[float, list[Tensor]] = {}
-        for name, tensor in self._network.live().only(self._network.trained).items():
+        for name, tensor in self._parameters().items():
             if name not in frozen:
                 by_rate.setdefault(self._rate_factors[name] * train.lr, []).append(tensor)
         groups = [{"params": tensors, "lr": rate} for rate, tensors in by_rate.items()]
@@ -109,7 +116,7 @@ class PlainTrainer(SingleTrainer):
         optimizer: Optimizer,
     ) -> dict[str, Tensor]:
         network, train = self._network, local.train
-        rows, parameters = chunk.pool.rows.on(network.device), network.live().only(network.trained)
+        rows, parameters = chunk.pool.rows.on(network.device), self._parameters()
         losses: dict[int, Tensor] = {}
 
         others = self.other_batches(chunk, descent) if descent.correction else None

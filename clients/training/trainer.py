@@ -52,7 +52,7 @@ class Chunk:
     """Under train.keep_optimizer, where the optimizer starts and then where it has ended."""
 
     loop_state: Tree = None
-    """What train.function remembers for the client, before and then after the round."""
+    """What the trainer or train.function remembers for the client, before and after the round."""
 
     metrics: dict[str, Tensor] = field(default_factory=dict)
     """Each client's values of the last descent, such as its mean `loss`."""

@@ -1,6 +1,6 @@
 """The [adapter] table: what trains in place of a model's own weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -20,10 +20,19 @@ class Adapter(Plugin):
     kind: ClassVar[str] = "adapter"
     trains_through_base: ClassVar[bool] = True
     """If not, the base stays in evaluation mode, and so has no dropout."""
+    trainer: ClassVar[str | None] = None
+    """The class that takes a client's local steps, if fedlab's own trainers cannot."""
 
     name: str = "lora"
     head: Names | None = None
     """The layers that train in full. By default the output layer, but not a language model's."""
+
+    def within_reach(
+        self, module: nn.Module, body: Sequence[str], run: Callable[[], Any]
+    ) -> Sequence[str]:
+        """The part of the body that `attach` gets. `run` calls the module on a made-up row, and
+        raises if the model takes no such row."""
+        return body
 
     def attach(self, module: nn.Module, body: Sequence[str]) -> None:
         """Add trainable parameters to the frozen module, in place.

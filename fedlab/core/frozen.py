@@ -46,13 +46,16 @@ def held_once(key: Hashable, make: Callable[[], Adapted]) -> Adapted:
     return found
 
 
-def adapted(module: nn.Module, adapter: Adapter, head: list[str]) -> Adapted:
+def adapted(
+    module: nn.Module, adapter: Adapter, head: list[str], run: Callable[[], object]
+) -> Adapted:
     in_head = [part for name in head for part in module.get_submodule(name).modules()]
     trained = {p for part in in_head for p in part.parameters()}
     body = [name for name, part in module.named_modules() if part not in in_head]
     # Before the adapter takes anything out of them, which another machine may round otherwise.
     sums = {p: checksum(p) for p in module.parameters() if p not in trained}
-    adapter.attach(module.requires_grad_(False), body)
+    module.requires_grad_(False)
+    adapter.attach(module, adapter.within_reach(module, body, run))
     for parameter in trained:
         parameter.requires_grad_(True)
     sums |= {p: checksum(p) for p in module.parameters() if not (p.requires_grad or p in sums)}

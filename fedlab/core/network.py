@@ -1,6 +1,7 @@
 """The view of a module as named tensors, sorted by what happens to them in a federation."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -139,7 +140,8 @@ def _adapted(
         if base:
             _copy(base, module.state_dict(keep_vars=True))
         with seeded_torch(seed, "adapter"):
-            return frozen.adapted(module, adapter, model._head(module, adapter.head))
+            run = partial(_run_made_up_row, Caller(module, model.batchable), schema)
+            return frozen.adapted(module, adapter, model._head(module, adapter.head), run)
 
     data = schema.task, schema.shape, *schema.outputs, *map(frozen.checksum, base.values())
     parts = type(model), type(adapter), repr((model, adapter)), model._source()
@@ -147,6 +149,11 @@ def _adapted(
     if not frozen.are_same_weights(found.checksums, schema.base.get("weights", found.checksums)):
         raise InputError(f"model: {frozen.OTHER_BASE}: its frozen weights differ. Restore them.")
     return found
+
+
+def _run_made_up_row(caller: Caller, schema: Schema) -> Any:
+    tokens = {"input_ids": torch.ones(1, 16, dtype=torch.int64)}
+    return caller(tokens if schema.text else torch.zeros(1, *schema.shape), torch.device("cpu"))
 
 
 @torch.no_grad()

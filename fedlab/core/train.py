@@ -134,7 +134,7 @@ class Train(Settings):
             how = "train.clip_norm and train.accumulate concern whole batches"
             found[Property.ROW_GRADIENTS] = how
         if loop := self.own_loop():
-            lost = Property.EXTRA_LOSS, Property.ROW_GRADIENTS
+            lost = Property.EXTRA_LOSS, Property.ROW_GRADIENTS, Property.KNOWN_STEPS
             found |= dict.fromkeys(lost, f"{loop.name} computes its own loss and gradients")
             if "optimizer" not in loop.asks:
                 how = f"{loop.name} has an optimizer of its own. Give it an argument `optimizer`"
@@ -159,7 +159,8 @@ class Train(Settings):
             found[Property.SGD] = f"the optimizer is {self.optimizer}{options}"
             closure = inspect.signature(self._trial_optimizer().step).parameters.get("closure")
             if closure and closure.default is closure.empty:
-                found[Property.ROW_GRADIENTS] = "the optimizer reads the loss, as LBFGS does"
+                how = "the optimizer reads the loss, as LBFGS does"
+                found |= dict.fromkeys((Property.ROW_GRADIENTS, Property.KNOWN_STEPS), how)
         return found
 
     def check_rounds(self, rounds: int) -> list[str]:

@@ -30,6 +30,11 @@ class LayerDrop(Model):
         wanted = Property.LABELLED_ROWS, Property.TRAINER
         return super().needs() | dict.fromkeys(wanted, "LayerDrop thins a supervised model")
 
+    def rules_out(self) -> dict[str, str]:
+        how = "LayerDrop changes which blocks run"
+        own = [Property.KNOWN_STEPS] if self.layerdrop or self.prune_blocks else []
+        return super().rules_out() | dict.fromkeys(own, how)
+
     def _why_one_at_a_time(self) -> str | None:
         return "each client drops other blocks" if self.layerdrop else super()._why_one_at_a_time()
 

@@ -19,6 +19,8 @@ class Property(StrEnum):
     """The local optimizer is SGD, and starts afresh in each round."""
     TRAINER = "trainer"
     """fedlab's trainer takes the local steps."""
+    KNOWN_STEPS = "known steps"
+    """Each local step is one pass through the same layers, so its cost can be known beforehand."""
     CORRECTED_STEPS = "corrected steps"
     """A strategy may change the gradient and the rate of each local step."""
     OWN_RATE = "own rate"
