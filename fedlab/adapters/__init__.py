@@ -7,5 +7,6 @@ NAMES = {
         "pissa": ".pissa:PiSSA",
         "flora": ".flora:FastLoRA",
         "superpos-prompt": ".superpos_prompt:SuperPosPrompt",
+        "tinytrain": ".tinytrain.adapter:TinyTrain",
     },
 }

@@ -1,0 +1,1 @@
+"""TinyTrain: each client trains the channels that matter to it, within its budgets."""
