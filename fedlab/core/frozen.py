@@ -47,7 +47,7 @@ def held_once(key: Hashable, make: Callable[[], Adapted]) -> Adapted:
 
 
 def adapted(
-    module: nn.Module, adapter: Adapter, head: list[str], run: Callable[[], object]
+    module: nn.Module, adapter: Adapter, head: list[str], run: Callable[[], object] | None = None
 ) -> Adapted:
     in_head = [part for name in head for part in module.get_submodule(name).modules()]
     trained = {p for part in in_head for p in part.parameters()}
@@ -55,7 +55,7 @@ def adapted(
     # Before the adapter takes anything out of them, which another machine may round otherwise.
     sums = {p: checksum(p) for p in module.parameters() if p not in trained}
     module.requires_grad_(False)
-    adapter.attach(module, adapter.within_reach(module, body, run))
+    adapter.attach(module, adapter.within_reach(module, body, run) if run else body)
     for parameter in trained:
         parameter.requires_grad_(True)
     sums |= {p: checksum(p) for p in module.parameters() if not (p.requires_grad or p in sums)}
