@@ -15,7 +15,7 @@ from fedlab.base.errors import InputError
 from .tokens import Tokens
 
 USUAL_LENGTH = 512
-_BATCH_ROWS = 1024
+_BATCH_ROWS = 256
 
 
 class TextEncoder:
@@ -41,7 +41,7 @@ class TextEncoder:
             raise InputError(
                 f"data.max_length leaves no room for text. Raise it to {least} or more."
             )
-        parts: dict[str, list[list[int]]] = defaultdict(list, input_ids=[])
+        parts: dict[str, list[np.ndarray]] = defaultdict(list, input_ids=[])
         cut = 0
         for rows in _batches(texts):
             found = self._encoded(*rows.T.tolist(), limit=self.max_length + 1)
@@ -51,19 +51,19 @@ class TextEncoder:
                     again = self._encoded(*([text] for text in rows[place]), limit=self.max_length)
                     own, cut = {name: part[0] for name, part in again.items()}, cut + 1
                 for name, part in own.items():  # a model takes no row without any token
-                    parts[name].append(part or [self._pad if name == "input_ids" else 0])
+                    parts[name].append(_compact(part or [self._pad if name == "input_ids" else 0]))
         return Tokens(parts, self._pad), cut
 
     def documents(self, texts: np.ndarray) -> tuple[Tokens, int]:
         """For a language model: each row's text, and the token that ends it."""
-        rows = [ids + self._end for ids in self._ids(texts[:, 0].tolist(), special=True)]
+        rows = [_compact(ids + self._end) for ids in self._ids(texts[:, 0].tolist(), special=True)]
         cut = sum(len(ids) > self.max_length for ids in rows)
         return Tokens({"input_ids": [ids[: self.max_length] for ids in rows]}, self._pad), cut
 
     def passages(self, text: str) -> list[np.ndarray]:
         """A long text as rows of `max_length` tokens. Only the last may be shorter."""
         pieces = re.findall(r"(?s).{1,100000}\S*", text)  # a whole book would take much memory
-        ids = np.fromiter(chain(*self._ids(pieces, special=False)), np.int32)
+        ids = np.fromiter(chain.from_iterable(self._ids(pieces, special=False)), np.int32)
         return [ids[at : at + self.max_length] for at in range(0, len(ids) - 1, self.max_length)]
 
     def dialogues(self, texts: np.ndarray) -> tuple[Tokens, int]:
@@ -76,7 +76,7 @@ class TextEncoder:
             cut += len(prompt) + len(response) > self.max_length
             room = max(self.max_length - len(response), self.max_length // 2)
             given.append(len(prompt := prompt[-room:]))
-            rows.append((prompt + response)[: self.max_length])
+            rows.append(_compact((prompt + response)[: self.max_length]))
         return Tokens({"input_ids": rows}, self._pad, given), cut
 
     def prompts(self, texts: Sequence[str], chat: bool, room: int) -> tuple[Tokens, int]:
@@ -84,9 +84,9 @@ class TextEncoder:
         if (limit := self.tokenizer.model_max_length - room) < 1:
             raise InputError(f"the model takes {limit + room} tokens in all. Ask for fewer.")
         if chat:
-            rows = self._prompt_ids([*map(self._as_prompt, texts)])
+            rows = [*self._prompt_ids([*map(self._as_prompt, texts)])]
         else:
-            rows = self._ids([*texts], special=True)
+            rows = [*self._ids([*texts], special=True)]
         kept = [ids[-limit:] or [self._pad] for ids in rows]
         return Tokens({"input_ids": kept}, self._pad), sum(len(ids) > limit for ids in rows)
 
@@ -117,17 +117,22 @@ class TextEncoder:
     def _templated(self, turns: list[dict[str, str]], **options: bool) -> str:
         return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
 
-    def _prompt_ids(self, asked: list[str]) -> list[list[int]]:
+    def _prompt_ids(self, asked: list[str]) -> Iterator[list[int]]:
         return self._ids(asked, special=not self.tokenizer.chat_template)  # a template has them
 
-    def _ids(self, texts: list[str], special: bool) -> list[list[int]]:
+    def _ids(self, texts: list[str], special: bool) -> Iterator[list[int]]:
         options = {"add_special_tokens": special, "verbose": False}
         found = (self.tokenizer(batch, **options)["input_ids"] for batch in _batches(texts))
-        return [ids for batch in found for ids in batch]
+        return chain.from_iterable(found)
 
     def _encoded(self, *columns: list[str], limit: int) -> dict[str, list[list[int]]]:
         options = {"truncation": True, "max_length": limit, "return_attention_mask": False}
         return dict(self.tokenizer(*columns, **options))
+
+
+def _compact(ids: list[int]) -> np.ndarray:
+    """A list takes ten times the memory."""
+    return np.array(ids, np.int32)
 
 
 def _batches(rows: Any) -> Iterator[Any]:

@@ -1,8 +1,7 @@
 """Rows of tokens, which are padded only when a batch is taken."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,13 +16,14 @@ class Tokens:
     """Indexed by row numbers, it gives a model's keyword arguments, padded to the longest row."""
 
     def __init__(
-        self, parts: Mapping[str, Sequence[Sequence[int]]], pad: int, unscored: Sequence[int] = ()
+        self, parts: Mapping[str, Sequence[Any]], pad: int, unscored: Sequence[int] = ()
     ) -> None:
         """`unscored` is the number of each row's first tokens that a language model is given."""
         self.lengths = np.array([*map(len, parts["input_ids"])], np.int64)
         self.shape = (len(self.lengths),)
         self._starts, self._pad = np.cumsum(self.lengths) - self.lengths, pad
-        self._flat = {name: np.fromiter(chain(*rows), np.int32) for name, rows in parts.items()}
+        none = np.empty(0, np.int32)
+        self._flat = {name: np.concatenate([none, *rows]) for name, rows in parts.items()}
         self._unscored = np.array(unscored or np.ones_like(self.lengths), np.int64)
 
     def __getitem__(self, index: np.ndarray) -> dict[str, Tensor]:
