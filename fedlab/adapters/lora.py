@@ -67,8 +67,9 @@ class LoRA(Adapter):
         for place, (_, layer) in enumerate(_layers(module)):
             self.start(layer, seed, place)
             layer.lora_A.requires_grad_(self.aggregate != "ffa")
-            if getattr(layer.base_layer, "takes_sparse", False):  # it flattens its rows itself
-                layer.register_forward_pre_hook(_as_vectors)
+            # Any hook also turns off the fused path of nn.TransformerEncoderLayer, which would
+            # score with the frozen weights alone.
+            layer.register_forward_pre_hook(_as_base_takes)
         module.takes_sparse = False  # type: ignore[assignment]
 
     def check_layers(self, layers: Mapping[str, nn.Module]) -> None:
@@ -141,5 +142,6 @@ def _layers(module: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, part) for name, part in module.named_modules() if isinstance(part, kind))
 
 
-def _as_vectors(_layer: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
-    return (inputs[0].flatten(1),)
+def _as_base_takes(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """fedlab's own linear layer flattens its rows."""
+    return (inputs[0].flatten(1),) if getattr(layer.base_layer, "takes_sparse", False) else inputs

@@ -51,7 +51,7 @@ class Network:
             self._first_name.setdefault(id(tensor), name)
         distinct = {name: stored[name] for name in self._first_name.values()}
         self.trained = [name for name, tensor in distinct.items() if tensor.requires_grad]
-        unsent = {p for p in self.module.parameters() if not p.requires_grad}
+        unsent: set[Tensor] = {p for p in self.module.parameters() if not p.requires_grad}
         unsent.update(frozen.frozen_statistics(self.module) if adapter else ())
         self.names = names = [name for name, tensor in distinct.items() if tensor not in unsent]
         # What a strategy works on, and what it leaves alone.

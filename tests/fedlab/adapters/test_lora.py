@@ -168,6 +168,20 @@ def test_it_goes_on_from_a_whole_model_and_from_an_adapter(run, tmp_path):
     assert torch.equal(frozen.bias, base.state_dict()["0.bias"])
 
 
+def transformer(inputs, outputs):
+    layer = nn.TransformerEncoderLayer(2, 2, 4, dropout=0, batch_first=True)
+    return nn.Sequential(nn.Unflatten(1, (3, 2)), layer, nn.Flatten(), nn.Linear(6, outputs))
+
+
+def test_pytorchs_fused_encoder_layer_does_not_pass_the_adapter_by():
+    adapted = Network.of(load_experiment(SMALL | {"model": transformer}), SCHEMA)
+    adapted.load(adapted.initial.map(torch.randn_like))
+    rows = torch.randn(4, 6)
+    trained = adapted(rows)
+    with torch.no_grad():
+        torch.testing.assert_close(adapted.module.eval()(rows), trained)
+
+
 class Bypassing(nn.Module):
     def __init__(self, inputs, outputs):
         super().__init__()
