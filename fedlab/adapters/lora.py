@@ -50,6 +50,10 @@ class LoRA(Adapter):
             raise ValueError(f"ranks has one over {self.rank}. Set rank={max(self.ranks)}.")
         return self
 
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
     def attach(self, module: nn.Module, body: Sequence[str]) -> None:
         peft, targets = hf_library("peft"), target_layers(module, body, self.targets)
         self.check_layers({name: module.get_submodule(name) for name in targets})
@@ -130,9 +134,8 @@ class LoRA(Adapter):
 
     def factors(self, module: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
         """Each layer's scaled B, and its A."""
-        scale = (self.alpha or self.rank) / self.rank
         return {
-            name: (scale * layer.lora_B.default.weight, layer.lora_A.default.weight)
+            name: (self.scale * layer.lora_B.default.weight, layer.lora_A.default.weight)
             for name, layer in _layers(module)
         }
 

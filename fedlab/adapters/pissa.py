@@ -1,3 +1,4 @@
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -23,14 +24,17 @@ class PiSSA(LoRA):
     initialization: ClassVar[bool | str] = "pissa"
 
     def attach(self, module: nn.Module, body: Sequence[str]) -> None:
-        """peft decomposes no convolution."""
-        layers = (name for name in linear_layers(module, body))
-        others = {name for name in layers if module.get_submodule(name).weight.ndim > 2}  # type: ignore[operator]
-        if self.targets and (listed := [n for n in others if n.endswith(tuple(self.targets))]):
-            raise InputError(f"adapter.targets: pissa takes no convolution, as '{min(listed)}' is.")
-        if others and others == {*linear_layers(module, body)}:
-            raise InputError("adapter: pissa needs linear layers outside the head. Use lora.")
-        super().attach(module, [name for name in body if name not in others])
+        """peft decomposes no convolution, and would change a tied weight for its other user."""
+        uses = Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+        weights: Any = {n: module.get_submodule(n).weight for n in linear_layers(module, body)}
+        unfit = {name for name, weight in weights.items() if weight.ndim > 2 or uses[weight] > 1}
+        listed = [name for name in unfit if name.endswith(tuple(self.targets or ()))]
+        if listed or (unfit and len(unfit) == len(weights)):
+            raise InputError(
+                f"adapter: pissa takes no convolution and no tied weight, as "
+                f"'{min(listed or unfit)}' is. Use lora."
+            )
+        super().attach(module, [name for name in body if name not in unfit])
 
     def check_layers(self, layers: Mapping[str, nn.Module]) -> None:
         for name, layer in layers.items():
@@ -53,8 +57,8 @@ class PiSSA(LoRA):
         self, module: nn.Module, first: Mapping[str, Tensor]
     ) -> tuple[Any, dict[str, Tensor]]:
         """B A − B₀ A₀ is a LoRA of twice the rank, which fits the model as it is published."""
-        scale, changes = (self.alpha or self.rank) / self.rank, {}
+        changes = {}
         for name, (b, a) in self.factors(module).items():
-            before = -scale * first[name + B], first.get(name + A, a)
+            before = -self.scale * first[name + B], first.get(name + A, a)
             changes[name] = torch.cat([b, before[0]], 1), torch.cat([a, before[1]])
         return lora_files(changes)

@@ -44,6 +44,12 @@ def reading(path: Path, remedy: str = "`fedlab resume` writes it again.") -> Ite
         raise InputError(f"{path} is damaged. {remedy}") from error
 
 
+def cause_of(error: Exception) -> str:
+    """A library's error, short enough to quote."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200].rstrip('.')}"
+
+
 def _shown(message: str) -> str:
     """A message quotes names from a user's files, which may hold anything."""
     return escaped(_LONG_WORD.sub(r"\1…\2", message))

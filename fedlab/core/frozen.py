@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fedlab.base.errors import InputError, suggest
+from fedlab.base.errors import InputError, cause_of, suggest
 
 from .adapter import Adapter
 
@@ -34,7 +34,13 @@ class Adapted:
         """A module with trainable tensors of its own, and the same memory for the frozen ones."""
         frozen = (p for p in self.module.parameters() if not p.requires_grad)
         shared = {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in frozen}
-        return copy.deepcopy(self.module, shared)
+        try:
+            return copy.deepcopy(self.module, shared)
+        except (RuntimeError, TypeError) as error:
+            raise InputError(
+                f"adapter: the model must allow copy.deepcopy, but {cause_of(error)}. In place of "
+                "weight_norm, use that of torch.nn.utils.parametrizations."
+            ) from error
 
 
 _held: WeakValueDictionary[Hashable, Adapted] = WeakValueDictionary()
@@ -77,6 +83,22 @@ def _train_except(module: nn.Module, resting: list[nn.Module], mode: bool = True
     for part in resting:
         part.training = False
     return module
+
+
+def last_layer(module: nn.Module, run: Callable[[], object]) -> list[str]:
+    """The layer with weights that is called last. If `run` fails, the one that is defined last."""
+    names = {part: name for name, part in module.named_modules() if [*part.parameters(False)]}
+    called = list[nn.Module]()
+    hooks = [part.register_forward_pre_hook(lambda own, _: called.append(own)) for part in names]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            module.eval()
+            run()
+    except Exception:  # a user's module may raise anything, and need not take a made-up row
+        called.clear()
+    for hook in hooks:
+        hook.remove()
+    return [names[part] for part in (called or [*names])[-1:]]
 
 
 def layers_named(module: nn.Module, wanted: Sequence[str], key: str) -> list[str]:

@@ -1,7 +1,7 @@
 """The [model] table."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, Self
 
@@ -16,7 +16,7 @@ from fedlab.plugins import registry
 from fedlab.plugins.compatibility import Property
 from fedlab.plugins.settings import FilePath, Plugin
 
-from .frozen import layers_named
+from .frozen import last_layer, layers_named
 from .model_size import build_within_limits
 from .published import Published
 from .strategy import Strategy
@@ -98,12 +98,14 @@ class Model(Plugin):
 
         return build_within_limits(build, frozen)
 
-    def _head(self, module: nn.Module, listed: list[str] | None) -> list[str]:
-        """The layers that train in full beside an adapter. `listed` is `adapter.head`."""
+    def _head(
+        self, module: nn.Module, listed: list[str] | None, run: Callable[[], object]
+    ) -> list[str]:
+        """The layers that train in full beside an adapter. `listed` is `adapter.head`, and `run`
+        passes a made-up row through the module."""
         if listed is not None:
             return layers_named(module, listed, "adapter.head")
-        layers = module.named_modules()
-        return [name for name, part in layers if any(True for _ in part.parameters(False))][-1:]
+        return last_layer(module, run)
 
     def _why_one_at_a_time(self) -> str | None:
         """The reason, if clients cannot train as a stack."""

@@ -141,7 +141,7 @@ def _adapted(
             _copy(base, module.state_dict(keep_vars=True))
         with seeded_torch(seed, "adapter"):
             run = partial(_run_made_up_row, Caller(module, model.batchable), schema)
-            return frozen.adapted(module, adapter, model._head(module, adapter.head), run)
+            return frozen.adapted(module, adapter, model._head(module, adapter.head, run), run)
 
     data = schema.task, schema.shape, *schema.outputs, *map(frozen.checksum, base.values())
     parts = type(model), type(adapter), repr((model, adapter)), model._source()

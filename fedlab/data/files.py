@@ -14,7 +14,7 @@ from fedlab.plugins.settings import FilePath, PluginName
 from fedlab.protocol.workload import Node
 
 from .assignment import FILE_COLUMN
-from .formats import client_files, format_of, published_split
+from .formats import JSON_LINES, client_files, ending, format_of, published_split, visible
 from .joining import join
 from .partition import Partitioner
 from .readers.mulan import find_label_file, read_label_names
@@ -146,6 +146,9 @@ class File(TableSource):
         for path in files.values():
             table = self._training_rows(path, said)
             tables.append(table.without([name for name in self.ignore if table.has(name)]))
+        unused = (path for path in visible(Path(self.path)) if path not in files.values())
+        if beside := [path.name for path in unused if ending(path) in JSON_LINES]:
+            node.note(f"{beside[0]} is no client: JSON counts only in a folder of nothing else.")
         joined, notes = join(tables, self.path), list(dict.fromkeys(said.notes))
         for text in notes[:10]:
             node.note(text)

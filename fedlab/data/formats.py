@@ -9,6 +9,8 @@ from fedlab.plugins import registry
 
 IMAGE_ENDINGS = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 
+JSON_LINES = ("jsonl", "ndjson")
+
 _ALIASES = {
     "tsv": "csv",
     "tab": "csv",
@@ -88,14 +90,15 @@ def client_files(folder: Path) -> dict[str, Path]:
     if any(map(holds_images, folders)):
         return {}
     files = [p for p in entries if p.is_file() and not re.match("(?i)readme|licen[cs]e", p.name)]
-    readers = {*registry.names("reader"), *_ALIASES} - {"json"}
+    readers = {*registry.names("reader"), *_ALIASES} - {"json", *JSON_LINES}
     has_images = holds_images(folder)
     files = [path for path in files if not _is_metadata(path, has_images)]
-    # JSON often describes the data beside it, so .json files are clients only if nothing else is.
+    # JSON often describes the data beside it, so such files are clients only if nothing else is.
     chosen = (
         [path for path in files if ending(path) in readers]
         or [path for path in files if ending(path) in _UNTELLING]
         or folders
+        or [path for path in files if ending(path) in JSON_LINES]
         or [path for path in files if ending(path) == "json"]
     )
     named: dict[str, Path] = {}

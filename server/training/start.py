@@ -1,5 +1,6 @@
 """What a model starts from, and how its inputs must then be encoded."""
 
+import tomllib
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from fedlab.data.schema import SCHEMA_FILE
 from fedlab.data.spelling import places_among
 from fedlab.data.table import find_names
 from fedlab.data.wording import quoted
+from fedlab.protocol.config import to_raw
 from fedlab.protocol.run_folder import RunFolder
 
 _ALONE = "To take only its weights, name its model.safetensors."
@@ -78,10 +80,10 @@ class Start:
         self.weights = _read(run.model)
         if "weights" not in saved.base:
             self.weights = self._as_base(self.weights)
-        elif not self._experiment.adapter:
+        elif key := _other_adapter(run, self._experiment):
             raise InputError(
-                f"model.weights: {run.path} holds only an adapter. Add its [adapter] table, or "
-                "start from what `fedlab export --merge` writes."
+                f"model.weights: {run.path} holds only an adapter, and its adapter.{key} differs. "
+                "Use its [adapter] table, or start from what `fedlab export --merge` writes."
             )
         elif (run.path / BASE_FILE).is_file():
             self.weights |= self._as_base(_read(run.path / BASE_FILE))
@@ -137,6 +139,14 @@ def _read(path: Path) -> Tensors:
     if broken := [name for name, tensor in weights.items() if tensor.isnan().any()]:
         raise InputError(f"model.weights: '{broken[0]}' of {path} holds NaN. Name another file.")
     return weights
+
+
+def _other_adapter(run: RunFolder, experiment: LearningExperiment) -> str | None:
+    """Tensors of the same shapes would mean something else, as under another alpha."""
+    with reading(run.config, "Restore it."):
+        old = tomllib.loads(run.config.read_text(encoding="utf-8")).get("adapter", {})
+    new = to_raw(experiment).get("adapter", {})
+    return next((key for key in old | new if old.get(key) != new.get(key)), None)
 
 
 def _output_places(saved: Schema, own: Schema) -> list[int]:

@@ -5,12 +5,12 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
 
-from fedlab.base.errors import InputError
+from fedlab.base.errors import InputError, cause_of
 
 from .tokens import Tokens
 
@@ -64,18 +64,23 @@ class TextEncoder:
         """A long text as rows of `max_length` tokens. Only the last may be shorter."""
         pieces = re.findall(r"(?s).{1,100000}\S*", text)  # a whole book would take much memory
         ids = np.fromiter(chain.from_iterable(self._ids(pieces, special=False)), np.int32)
-        return [ids[at : at + self.max_length] for at in range(0, len(ids) - 1, self.max_length)]
+        opening = _compact(self._opening(chat=False))  # as every prompt will have it
+        step = max(self.max_length - len(opening), 1)
+        starts = range(0, len(ids) - 1, step)
+        return [np.concatenate([opening, ids[at : at + step]]) for at in starts]
 
     def dialogues(self, texts: np.ndarray) -> tuple[Tokens, int]:
         """A prompt and a response in each row. Each may keep at least half of the tokens."""
         asked = [*map(self._as_prompt, texts[:, 0])]
-        answers = [*map(self._as_response, texts[:, 0], texts[:, 1], asked)]
-        rows, given, cut = [], [], 0
-        pairs = zip(self._prompt_ids(asked), self._ids(answers, special=False), strict=True)
-        for prompt, response in pairs:
-            cut += len(prompt) + len(response) > self.max_length
+        # Together, as a tokenizer may give the start of a text other tokens than its middle.
+        wholes = [*map(self._with_response, texts[:, 0], texts[:, 1], asked)]
+        rows, given, cut, opening = [], [], 0, self._opening(chat=True)
+        for alone, whole in zip(self._prompt_ids(asked), self._prompt_ids(wholes), strict=True):
+            prompt = _common_start(alone, whole)
+            response = whole[len(prompt) :]
+            cut += len(whole) > self.max_length
             room = max(self.max_length - len(response), self.max_length // 2)
-            given.append(len(prompt := prompt[-room:]))
+            given.append(len(prompt := _shortened(prompt, room, opening)))
             rows.append(_compact((prompt + response)[: self.max_length]))
         return Tokens({"input_ids": rows}, self._pad, given), cut
 
@@ -83,12 +88,22 @@ class TextEncoder:
         """For a model to go on from, by up to `room` tokens. A long one loses its start."""
         if (limit := self.tokenizer.model_max_length - room) < 1:
             raise InputError(f"the model takes {limit + room} tokens in all. Ask for fewer.")
-        if chat:
-            rows = [*self._prompt_ids([*map(self._as_prompt, texts)])]
-        else:
-            rows = [*self._ids([*texts], special=True)]
-        kept = [ids[-limit:] or [self._pad] for ids in rows]
+        rows, opening = self._asked(texts, chat), self._opening(chat)
+        kept = [_shortened(ids, limit, opening) or [self._pad] for ids in rows]
         return Tokens({"input_ids": kept}, self._pad), sum(len(ids) > limit for ids in rows)
+
+    def template_continues(self) -> bool:
+        """Whether a whole chat begins as its prompt does."""
+        return self._chat("a", "b").startswith(self._as_prompt("a"))
+
+    def _asked(self, texts: Sequence[str], chat: bool) -> list[list[int]]:
+        if chat:
+            return [*self._prompt_ids([*map(self._as_prompt, texts)])]
+        return [*self._ids([*texts], special=True)]
+
+    def _opening(self, chat: bool) -> list[int]:
+        """The tokens before any text: a start token, or the head of the chat template."""
+        return _common_start(*self._asked(["a", "the"], chat))
 
     @property
     def _pad(self) -> int:
@@ -103,19 +118,23 @@ class TextEncoder:
             return f"{prompt}\n"
         return self._templated([{"role": "user", "content": prompt}], add_generation_prompt=True)
 
-    def _as_response(self, prompt: str, response: str, asked: str) -> str:
-        """What follows `asked`, up to the mark that ends the turn."""
-        if self.tokenizer.chat_template:
-            turns = [
-                {"role": "user", "content": prompt},
-                {"role": "assistant", "content": response},
-            ]
-            if (whole := self._templated(turns)).startswith(asked):
-                return whole.removeprefix(asked)
-        return response + (self.tokenizer.eos_token or "")
+    def _with_response(self, prompt: str, response: str, asked: str) -> str:
+        """`asked`, and what follows it up to the mark that ends the turn."""
+        if self.tokenizer.chat_template and (whole := self._chat(prompt, response)).startswith(
+            asked
+        ):
+            return whole
+        return asked + response + (self.tokenizer.eos_token or "")
+
+    def _chat(self, prompt: str, response: str) -> str:
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+        return self._templated(turns)
 
     def _templated(self, turns: list[dict[str, str]], **options: bool) -> str:
-        return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
+        try:
+            return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
+        except Exception as error:  # a template may raise anything
+            raise InputError(f"model.id: its chat template fails ({cause_of(error)}).") from error
 
     def _prompt_ids(self, asked: list[str]) -> Iterator[list[int]]:
         return self._ids(asked, special=not self.tokenizer.chat_template)  # a template has them
@@ -128,6 +147,18 @@ class TextEncoder:
     def _encoded(self, *columns: list[str], limit: int) -> dict[str, list[list[int]]]:
         options = {"truncation": True, "max_length": limit, "return_attention_mask": False}
         return dict(self.tokenizer(*columns, **options))
+
+
+def _common_start(one: list[int], other: list[int]) -> list[int]:
+    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+
+
+def _shortened(prompt: list[int], room: int, opening: list[int]) -> list[int]:
+    """The start of its text goes first. The opening stays, unless it takes much of the room."""
+    if len(prompt) <= room:
+        return prompt
+    kept = opening if 2 * len(opening) <= room else []
+    return kept + prompt[len(kept) - room :]
 
 
 def _compact(ids: list[int]) -> np.ndarray:

@@ -75,7 +75,9 @@ class TextFile(TextSource, File):
         table = with_texts(table, self.columns)
         if not (labels or self.is_causal):
             table.labels = labels = self._last_column(table, roles)
-        used = table.positions([name for name in [*labels, *roles] if table.has(name)])
+        used = table.positions(
+            [name for name in [*labels, *roles, *self.ignore] if table.has(name)]
+        )
         table = table.without([name for at, name in enumerate(table.names) if at not in used])
         return self._without_empty(table)
 

@@ -1,5 +1,7 @@
 """Reads the texts that a trained model is applied to."""
 
+import os
+import re
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -62,17 +64,20 @@ def read_columns(
 ) -> Table:
     names = [*columns, *more]
     like = Table(np.empty((0, len(names))), [Column(name, ()) for name in names])
-    if isinstance(rows, list | tuple):
-        return _listed(rows, columns, "the list")
+    if isinstance(rows, list | tuple | np.ndarray) or getattr(rows, "ndim", 0) == 1:
+        return _listed([*rows], columns, "the list")
     if not isinstance(rows, str | PathLike):
         from ..readers.frames import from_frame
 
         return from_frame(rows, like, None, True, free_text=names)
-    if not (path := Path(rows)).exists():
-        raise InputError(f"{rows} does not exist. Check the path.")
+    if not os.path.exists(path := Path(rows)):  # noqa: PTH110 (never raises)
+        raise InputError(
+            f"{str(rows)[:200]} does not exist. Check the path, or put texts in a list."
+        )
     if len(columns) == 1 and ending(path) in PLAIN_ENDINGS:
         lines = read_text(path).removesuffix("\n").split("\n")
-        if find_names(columns, lines[0].replace("\t", ",").replace(";", ",").split(",")) == [-1]:
+        header = re.split(r"[\t,;]", lines[0].casefold().replace('"', ""))
+        if columns[0].casefold() not in header:  # in a sentence, a space would follow the comma
             return _listed(lines, columns, str(path))
     file = File.model_validate(source._reader_settings() | {"name": "file", "path": str(path)})
     return file.read(path, like, only=names, free_text=names, every_row=True)
@@ -83,7 +88,7 @@ def _inputs(schema: Schema, source: TextSource) -> list[str]:
 
 
 def _listed(rows: Sequence[Any], columns: list[str], name: str) -> Table:
-    cells = [row if isinstance(row, list | tuple) else [row] for row in rows]
+    cells = [row if isinstance(row, list | tuple | np.ndarray) else [row] for row in rows]
     fit = (len(row) == len(columns) and all(isinstance(one, str) for one in row) for row in cells)
     if not (cells and all(fit)):
         raise InputError(f"{name} must hold {'pairs of ' * (len(columns) > 1)}texts.")

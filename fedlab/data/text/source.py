@@ -60,6 +60,11 @@ class TextSource(TableSource):
         data.schema_settings |= {"tokenizer": self.encoder.digest()}
         if self.is_dialogue and not self.encoder.tokenizer.chat_template:
             node.note("The model has no chat template, so a line break follows each prompt.")
+        elif self.is_dialogue and not self.encoder.template_continues():
+            node.note(
+                "The chat template writes a finished turn otherwise than it begins one, so each "
+                "response follows its prompt as it is, with the end token."
+            )
 
         def encode(table: Table, schema: Schema) -> Rows:
             parts = zip(("training", "validation", "test"), data.tables, strict=True)

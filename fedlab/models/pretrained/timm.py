@@ -1,13 +1,14 @@
 """The image models of timm."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from fedlab.base.errors import cause_of
 from fedlab.base.extras import hf_library
 from fedlab.core import InputError, Schema
 
@@ -40,20 +41,25 @@ class Timm(Pretrained):
                 f"local-dir:{folder}", pretrained=True, num_classes=len(schema.outputs), **options
             )
         except Exception as error:  # timm raises many kinds
-            cause = str(error).strip().partition("\n")[0][:300]
             raise InputError(
-                f"model.id: timm cannot load {self.id} ({type(error).__name__}: {cause}). For a "
+                f"model.id: timm cannot load {self.id} ({cause_of(error)}). For a "
                 "model of Transformers, set model.name=hf."
             ) from error
+        if config.get("num_classes") == len(schema.outputs):  # timm has kept that of other classes
+            for name in _classifiers(module):
+                module.get_submodule(name).reset_parameters()
         if self.preprocess:
             module.register_forward_pre_hook(Preprocessing(module.pretrained_cfg, self.image_size))
         return module
 
-    def _head(self, module: Any, listed: list[str] | None) -> list[str]:
+    def _head(self, module: Any, listed: list[str] | None, run: Callable[[], object]) -> list[str]:
         """The new classifier always trains."""
-        named = module.pretrained_cfg["classifier"]
-        new = [named] if isinstance(named, str) else [*named]
-        return [*dict.fromkeys(super()._head(module, listed or []) + new)]
+        return [*dict.fromkeys(super()._head(module, listed or [], run) + _classifiers(module))]
+
+
+def _classifiers(module: Any) -> list[str]:
+    named = module.pretrained_cfg["classifier"]
+    return [named] if isinstance(named, str) else [*named]
 
 
 class Preprocessing:

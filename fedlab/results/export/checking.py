@@ -22,8 +22,3 @@ def standardized(targets: Tensor, schema: Schema) -> Tensor:
         return targets
     values = targets.double()
     return (values - values.new_tensor(schema.target_mean)) / values.new_tensor(schema.target_scale)
-
-
-def cause_of(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200].rstrip('.')}"

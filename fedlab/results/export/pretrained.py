@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedlab.base.errors import cause_of
 from fedlab.base.extras import hf_library, quiet_transformers
 from fedlab.base.randomness import seeded_torch
 from fedlab.core import DataSource, InputError, Schema
@@ -18,7 +19,7 @@ from fedlab.data.text.source import TextSource
 
 from ..predictor import Trained
 from . import snippets
-from .checking import agree, cause_of, standardized
+from .checking import agree, standardized
 from .description import FACTS_FILE, Description
 from .peft_adapter import write_adapter
 

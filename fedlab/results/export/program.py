@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from fedlab.base.errors import cause_of
 from fedlab.base.randomness import seeded_torch
 from fedlab.core import Column, InputError, Schema, Table
 from fedlab.core.calling import LOOKUPS, logits_of
@@ -21,7 +22,7 @@ from fedlab.data.table import DATES
 
 from ..predictor import Trained
 from . import snippets
-from .checking import agree, cause_of, standardized
+from .checking import agree, standardized
 from .description import Description
 from .encoding import Encoding
 

@@ -63,6 +63,7 @@ def predict(prompt, max_new_tokens=32):
         **inputs,
         max_new_tokens=max_new_tokens,
         do_sample=False,
+        repetition_penalty=1.0,
         eos_token_id=about["end_tokens"] or None,
         pad_token_id=tokenizer.pad_token_id,
     )

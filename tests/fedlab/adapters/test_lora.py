@@ -70,7 +70,12 @@ def test_only_what_trains_is_sent_and_stored(run):
 
 
 def test_under_ffa_a_stays_and_the_mean_is_exact(run):
-    assert not any(name.endswith(A) for name in run(SMALL, "adapter.aggregate=ffa").state_dict())
+    changes = "rounds=1", "adapter.aggregate=ffa"
+    results, experiment = run(SMALL, *changes), load_experiment(SMALL, changes)
+    assert not any(name.endswith(A) for name in results.state_dict())
+    products = [trained_alone(experiment, results.folder, client, 4)[0] for client in range(3)]
+    found = results.model().module[2].get_delta_weight("default")
+    torch.testing.assert_close(found, sum(products) / 3, rtol=1e-4, atol=1e-8)
 
 
 @pytest.mark.parametrize("ranks", [[4], [1, 4, 2]])
@@ -101,7 +106,8 @@ def trained_alone(experiment, folder, client, rank):
         n: t.clone().requires_grad_()
         for n, t in (own | {k: start[k] for k in start if k[0] == "4"}).items()
     }
-    optimizer, pool = torch.optim.SGD(own.values(), experiment.train.lr), data.train([client])
+    moved = [t for n, t in own.items() if experiment.adapter.aggregate != "ffa" or A not in n]
+    optimizer, pool = torch.optim.SGD(moved, experiment.train.lr), data.train([client])
     batches = plan(pool, [client], experiment.train, experiment.seed, 1)
     for numbers, count in zip(batches.rows[:, 0], batches.counts[:, 0], strict=True):
         batch = pool.rows.take(numbers[:count])
@@ -164,6 +170,8 @@ def test_it_goes_on_from_a_whole_model_and_from_an_adapter(run, tmp_path):
     again = run(SMALL, "adapter.name=pissa", f"model.weights={tuned.folder}")
     for later, earlier in ((tuned, base), (again, tuned)):
         assert later.round_zero["test_loss"] == pytest.approx(earlier.metrics["test_loss"], 1e-5)
+    with pytest.raises(InputError, match=r"its adapter\.name differs"):
+        run(SMALL, f"model.weights={tuned.folder}")
     frozen = tuned.model().module[0].base_layer
     assert torch.equal(frozen.bias, base.state_dict()["0.bias"])
 
@@ -180,6 +188,25 @@ def test_pytorchs_fused_encoder_layer_does_not_pass_the_adapter_by():
     trained = adapted(rows)
     with torch.no_grad():
         torch.testing.assert_close(adapted.module.eval()(rows), trained)
+
+
+class Tied(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.out = nn.Linear(inputs, outputs)
+        self.a, self.b, self.c = (nn.Linear(inputs, inputs) for _ in range(3))
+        self.c.weight = self.b.weight
+
+    def forward(self, x):
+        return self.out(self.c(self.b(self.a(x))))
+
+
+def test_the_head_is_the_layer_that_is_called_last_and_pissa_spares_tied_weights():
+    experiment = load_experiment(SMALL | {"model": Tied}, ["adapter.name=pissa"])
+    adapted, rows = Network.of(experiment, SCHEMA), torch.randn(4, 6)
+    assert {*adapted.trained} == {"out.weight", "out.bias", "a" + A, "a" + B}
+    plain = Network(experiment.model, SCHEMA, experiment.strategy, 0)
+    torch.testing.assert_close(adapted(rows), plain(rows))
 
 
 class Bypassing(nn.Module):

@@ -29,8 +29,8 @@ def test_a_batch_is_padded_to_its_own_longest_row():
     ("prompt", "response", "whole", "scored"),
     [
         ("a", "yes", "[USER] a [END] [BOT] yes [END]", "yes [END]"),
-        ("the film was very good", "no", "was very good [END] [BOT] no [END]", "no [END]"),
-        ("a day", "it is a very good book", "day [END] [BOT] it is a very", "it is a very"),
+        ("the film was very good", "no", "[USER] very good [END] [BOT] no [END]", "no [END]"),
+        ("a day", "it is a very good book", "[USER] [END] [BOT] it is a very", "it is a very"),
     ],
 )
 def test_a_long_dialogue_keeps_some_of_its_response(prompt, response, whole, scored):
@@ -39,6 +39,21 @@ def test_a_long_dialogue_keeps_some_of_its_response(prompt, response, whole, sco
     targets = tokens.next_tokens(index, batch := tokens[index])
     assert own.tokenizer.decode(batch["input_ids"][0]) == whole and cut == (prompt != "a")
     assert own.tokenizer.decode(targets[targets >= 0]) == scored
+
+
+def test_a_response_has_the_tokens_that_it_has_after_its_prompt():
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+    letters = {letter: place for place, letter in enumerate(["<s>", "</s>", *"▁\natheYo"])}
+    inner = Tokenizer(models.BPE(letters, []))
+    inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")  # as Llama 2's
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    marks = {"eos_token": "</s>", "pad_token": "</s>", "model_max_length": 64}
+    tokenizer = hf_library("transformers").PreTrainedTokenizerFast(tokenizer_object=inner, **marks)
+    own, index = TextEncoder(tokenizer, 8), np.array([0])
+    tokens = own.dialogues(np.array([["a", "Yo"]], object))[0]
+    assert tokens[index]["input_ids"][0].tolist() == tokenizer("a\nYo</s>")["input_ids"]
+    assert [passage[0] for passage in own.passages("the" * 6)] == [0, 0, 0]
 
 
 def test_passages_hold_every_token_of_a_long_text():

@@ -8,6 +8,7 @@ import shutil
 import sys
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from kit import model_bytes, shared
@@ -18,7 +19,8 @@ from tiny_models import reviews, text_experiment, tiny, write_csv
 
 import fedlab
 from fedlab.base.extras import hf_library
-from fedlab.core import InputError
+from fedlab.core import InputError, Schema
+from fedlab.core.network import Network
 from fedlab.models.pretrained import hub
 from fedlab.models.pretrained.timm import Preprocessing
 from fedlab.protocol.config import load_experiment
@@ -108,7 +110,7 @@ def test_plain_text_is_cut_into_passages_with_the_models_own_perplexity(run, tmp
     [
         ({"data.label": "stars", "data.text": ["text", "title"]}, "test_rmse"),
         ({"data.label": ["long", "glad"], "kind": "gpt2"}, "test_micro_f1"),
-        ({"adapter.name": None, "data.label": "glad"}, "test_accuracy"),
+        ({"adapter.name": None, "data.ignore": "x", "data.label": "glad"}, "test_accuracy"),
     ],
 )
 def test_other_tasks_from_json_lines_score_alike_in_a_run_and_after(run, tmp_path, changes, metric):
@@ -129,9 +131,10 @@ def test_other_tasks_from_json_lines_score_alike_in_a_run_and_after(run, tmp_pat
 def test_empty_and_overlong_texts_are_counted(run, tmp_path):
     odd = [{"text": text, "mood": "sad"} for text in ("", " ", "NA", "bad " * 9000)]
     results = run(alone(tmp_path, ROWS + odd, rounds=1))
+    assert len(fedlab.predict(results.folder, pandas.Series(TEXTS))) == len(TEXTS)
     notes = " ".join(results.summary["notes"])
     assert "Left out 2 rows" in notes and "Cut 1 of 42 training rows to 64 tokens" in notes
-    (lines := tmp_path / "new.txt").write_text("good film\n\n" + "bad " * 99 + "\n")
+    (lines := tmp_path / "new.txt").write_text("good, text\n\n" + "bad " * 99 + "\n")
     with pytest.warns(UserWarning) as warned:
         assert len(fedlab.predict(results.folder, lines)) == 3
     assert [str(one.message)[:24] for one in warned] == [
@@ -168,6 +171,20 @@ def test_another_base_is_refused(run, tmp_path):
 def test_the_partition_of_texts_is_counted(tmp_path):
     counts = count_classes(load_experiment(alone(tmp_path)))
     assert counts.classes == ["glad", "sad"] and counts.counts.tolist() == [[20, 20]]
+
+
+@pytest.mark.parametrize("names", [("SAD", "GLAD"), ("cat", "dog")])
+def test_a_published_head_serves_only_its_own_labels(tmp_path, names):
+    model, tokenizer = loaded(
+        "SequenceClassification", tiny("bert"), id2label=dict(enumerate(names))
+    )
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    experiment = load_experiment(alone(tmp_path, **{"model.id": str(tmp_path / "base")}))
+    schema = Schema("classification", ["glad", "sad"], (0,), text=["text"])
+    found, published = Network.of(experiment, schema).initial, model.classifier.weight
+    assert not torch.equal(found["classifier.weight"], published)
+    assert torch.equal(found["classifier.weight"], published.flip(0)) == ("SAD" in names)
 
 
 def test_the_commit_is_stored(run, tmp_path, monkeypatch):
