@@ -17,7 +17,7 @@ torch.set_num_threads(1)
 torch.manual_seed(0)
 work, rng = json.loads(Path(sys.argv[1]).read_text()), np.random.default_rng(0)
 tokenizer = AutoTokenizer.from_pretrained(work["model"])
-model = AutoModelForSequenceClassification.from_pretrained(work["model"])
+model = AutoModelForSequenceClassification.from_pretrained(work["model"], use_kernels=False)
 model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=8))
 trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 

@@ -22,7 +22,11 @@ def _load(key: str, kind: str, name: str) -> tuple[Any, Any]:
     transformers.logging.disable_progress_bar()
     try:
         model = getattr(transformers, kind).from_pretrained(
-            name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32
+            name,
+            use_safetensors=True,
+            trust_remote_code=False,
+            use_kernels=False,
+            dtype=torch.float32,
         )
         return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:

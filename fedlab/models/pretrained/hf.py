@@ -69,6 +69,7 @@ class HuggingFace(Pretrained):
             module, report = getattr(transformers, kind).from_pretrained(
                 self.folder,
                 use_safetensors=True,
+                use_kernels=False,  # or it runs code from the Hub, by default
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
@@ -176,8 +177,13 @@ class HuggingFace(Pretrained):
         if "pretrained_cfg" in config:
             raise InputError(f"model.id: {self.id} is a model of timm. Set model.name=timm.")
         known = hf_library("transformers").CONFIG_MAPPING
-        if "auto_map" in config and config.get("model_type") not in known:
-            raise InputError(f"model.id: {self.id} needs code of its own, which is never run.")
+        is_unknown = "auto_map" in config and config.get("model_type") not in known
+        kernels = (own for key, own in config.items() if key.endswith("_implementation"))
+        if is_unknown or "quantization_config" in config or any("/" in str(k) for k in kernels):
+            raise InputError(
+                f"model.id: {self.id} needs code of its own or kernels, which are never run. "
+                "Choose a plain model that is not quantized."
+            )
 
 
 class ImageProcessing:

@@ -165,6 +165,7 @@ def _reloaded_outputs(
 ) -> list[Tensor]:
     kind = getattr(hf_library("transformers"), published.auto_class)
     local = {"trust_remote_code": False, "local_files_only": True, "use_safetensors": True}
+    local["use_kernels"] = False
     try:
         with warnings.catch_warnings(action="ignore"):
             if facts["format"] == "peft":
