@@ -8,6 +8,7 @@ from hypothesis import settings
 import fedlab
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+os.environ["USE_HUB_KERNELS"] = "NO"  # or the models that tests load themselves would ask the Hub
 torch.set_num_threads(1)  # on busy cores, a pool of threads spins and crawls
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)

@@ -9,7 +9,7 @@ from fedlab.testing import check_strategy
 from fedlab.testing.contract import CHECKS
 
 BASELINES = "fedsam fedlc fedntd mime fedexp qffl afl fedbn fedper fedbabu apfl pfedme per-fedavg "
-BASELINES += "fedala fedproto ifca"
+BASELINES += "fedala fedproto ifca moon"
 """The quick suite gives these the short checks, and the long one all."""
 NAMES = [*registry.names("strategy"), "flwr.serverapp.strategy:FedAvgM"]
 

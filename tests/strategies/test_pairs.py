@@ -4,7 +4,7 @@ from itertools import combinations, product
 
 import pytest
 import torch
-from contracts import sound
+from contracts import names, sound
 from kit import SMALL, assert_same_models, client_states, last_checkpoint, variables
 
 import fedlab
@@ -49,7 +49,7 @@ from the lines above it. So a new part needs no line if it is like its kind, and
 FLOWER = "flwr.serverapp.strategy:FedAvg"
 CLOCKS = {"timed": {"speed": 50.0}, "deadline": {"deadline": 9.0}, "buffer": {"buffer": 3}}
 LEVELS = {"privacy": {"noise_multiplier": 0.05}, "secure_aggregation": {"neighbours": 2}}
-TRANSFORMS = [(kind, name) for kind in ORDER for name in registry.names(kind)]
+TRANSFORMS = [(kind, name) for kind in ORDER for name in names(kind)]
 PARTS = [
     *TRANSFORMS,
     *(("strategy", name) for name in [*registry.names("strategy"), "flower"]),

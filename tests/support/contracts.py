@@ -6,6 +6,7 @@ from kit import assert_same_models, model_bytes
 
 import fedlab
 from fedlab.core import InputError, Node, agree_on_schema
+from fedlab.plugins import registry
 from fedlab.protocol.config import load_experiment
 
 BRIEF = {"rounds": 2, "evaluate_every": 2, "evaluation.by_client": "none"}
@@ -20,6 +21,13 @@ PROTEINS = "proteinssa", "teacher.target=normal", "data.proteins=16", "model.wid
 TEAMS = "dag-marl", "environment.episodes=2", "environment.options.steps=6", "model.hidden=4"
 TEAMS += ("train.epochs=1",)
 GROUPS = "fairret", "data.rows=200", "model.hidden=[4]", "penalty.warmup=0", "penalty.strength=1"
+
+ELSEWHERE = {"lora-svd", "hf", "timm"}
+"""Parts that need an adapter or a pretrained model, and have tests of their own."""
+
+
+def names(kind):
+    return [name for name in registry.names(kind) if name not in ELSEWHERE]
 
 
 def example(settings):

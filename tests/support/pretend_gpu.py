@@ -188,6 +188,8 @@ class PretendGPU(TorchFunctionMode):
         return self._keep(tensor.clone()) if there else tensor.clone()
 
     def _read(self, getter, tensor):
+        if tensor.is_meta:  # as Transformers builds a model before it loads the weights
+            return getter(tensor)
         there = self._holds(tensor)
         answers = {"device": DEVICES[there], "is_cuda": there, "is_cpu": not there}
         if (name := getattr(getter.__self__, "__name__", None)) in answers:

@@ -14,6 +14,7 @@ import torch
 from contracts import sound
 from kit import ROOT, SMALL, AwkwardModel, Tanh, assert_same_models, model_bytes
 from pretend_gpu import pretend_gpu, tensors_in
+from tiny_models import tiny
 from torch import nn
 
 import fedlab
@@ -47,6 +48,12 @@ EXPERIMENTS = (
         "gwnn": "data.blocks=4",
         "inco": "cka.clients=3",
         "jorge": "data.rows=200 train.steps=3",
+        "layerdrop": "data.limit=40 model.blocks=[2] model.width=16",
+        "supervised-contrastive": "data.limit=40",
+        "flora": "data.rows=40 train.steps=1",
+        "pissa": "data.rows=40 train.steps=1 adapter.aggregate=svd",
+        "superpos-prompt": "data.rows=40 train.steps=1",
+        "tinytrain": "data.limit=16 clients.count=2 train.optimizer=sgd",
         "linucb": "linucb.silos=3 linucb.batch=5 linucb.horizon=10",
         "meta-stackelberg": "aggregator.pretrain.iterations=1 aggregator.adapt_every=1",
         "mplug-video": " ".join(contracts.VIDEOS[1:]),
@@ -60,7 +67,8 @@ EXPERIMENTS = (
 )
 """What makes an experiment small, if two rounds do not."""
 CPU_ONLY = {"dmabo", "eigengame", "graph-matching", "linucb", "vertical"}
-SLOW = {"fedpop", "graph-matching", "meta-stackelberg", "vertical"}
+SLOW = {"fedpop", "graph-matching", "meta-stackelberg", "vertical", "tinytrain", "mplug-video"}
+PRETRAINED = {"flora": "bert", "pissa": "bert", "superpos-prompt": "bert", "tinytrain": "timm"}
 
 MODELS = {
     "cnn": (TABLE, "data.features=64", "model={channels=[2, 2], hidden=[4]}"),
@@ -107,7 +115,7 @@ def part(kind, name, **more):
 
 
 def listed(*kinds):
-    return {f"{kind}={name}": part(kind, name) for kind in kinds for name in registry.names(kind)}
+    return {f"{kind}={name}": part(kind, name) for kind in kinds for name in contracts.names(kind)}
 
 
 def cases(named):
@@ -156,6 +164,8 @@ def check(run, on_gpu, tmp_path):
 
 
 def files_for(source, folder):
+    if source in [*PRETRAINED]:
+        return [{"model.id": tiny(PRETRAINED[source])}]
     if source == "niid-bench":
         images = np.random.default_rng(0).integers(256, size=(80, 28, 28), dtype="u1")
         for name in ("train", "t10k"):
@@ -181,7 +191,7 @@ def test_an_experiment(check, name):
     check(name, *rounds, *EXPERIMENTS.get(name, "").split(), uses_gpu=name not in CPU_ONLY)
 
 
-@pytest.mark.parametrize("name", registry.names("model"))
+@pytest.mark.parametrize("name", contracts.names("model"))
 def test_a_model(check, name):
     check(*MODELS.get(name, (TABLE | {"model": {}},)), {"model.name": name, "rounds": 1})
 

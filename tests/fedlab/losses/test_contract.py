@@ -16,6 +16,7 @@ TARGETS = {
     "regression": lambda: torch.randn(ROWS, OUTPUTS),
     "text": lambda: torch.randint(OUTPUTS, (ROWS, 4)),
     "tagging": lambda: torch.randint(OUTPUTS, (ROWS, 4)).where(torch.rand(ROWS, 4) < 0.7, -100),
+    "causal-lm": lambda: TARGETS["tagging"](),
     "segmentation": lambda: torch.randint(OUTPUTS, (ROWS, 4, 5)),
 }
 EXAMPLES = {
@@ -25,6 +26,7 @@ EXAMPLES = {
     "text": "text",
     "tagging": "tagging",
     "segmentation": "segmentation",
+    "causal-lm": "causal-lm",
     "next-byte": "text",
     "protein-distillation": contracts.PROTEINS,
     "video": contracts.VIDEOS,
@@ -39,7 +41,7 @@ def case(name):
         return from_experiment(example(kind)[0])
     with seeded_torch(0, "rows"):
         targets = TARGETS[kind]()
-        by_position = kind in ("text", "tagging", "segmentation")
+        by_position = kind in ("text", "tagging", "segmentation", "causal-lm")
         outputs = torch.randn(*(targets.shape if by_position else [ROWS]), OUTPUTS)
         outputs = outputs.movedim(-1, 1) if kind == "segmentation" else outputs
     task = find("task", name)(name=name) if isinstance(name, str) else name()

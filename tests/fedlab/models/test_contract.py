@@ -10,7 +10,6 @@ from kit import SMALL
 from torch import nn
 
 from fedlab.core import Model, dense, seeded_torch
-from fedlab.plugins import registry
 
 TABLE = SMALL | {"model": {}, "data": SMALL["data"] | {"features": 16}, "train": {"steps": 2}}
 IMAGES = TABLE | {"data": {"name": "digits", "test_fraction": 0.02}, "clients": {"count": 2}}
@@ -34,7 +33,7 @@ EXAMPLES = {
 }
 """For a model that `TABLE` does not fit, or that is large by default."""
 FIXED_START = {"point"}
-NAMES = registry.names("model")
+NAMES = contracts.names("model")
 
 
 @pytest.fixture

@@ -249,6 +249,12 @@ def test_no_network_and_a_missing_extra_are_told(run, tmp_path, monkeypatch):
         run(alone(tmp_path))
 
 
+def test_no_kernels_come_from_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    schema = Schema("classification", ["glad", "sad"], (0,), text=["text"])
+    assert not Network.of(load_experiment(alone(tmp_path)), schema).module.use_kernels
+
+
 def test_no_code_and_no_pickle_of_a_model_is_loaded(run, tmp_path):
     folder = shutil.copytree(tiny("bert"), tmp_path / "base")
     experiment = alone(tmp_path, **{"model.id": str(folder)})

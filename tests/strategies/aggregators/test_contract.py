@@ -4,11 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from contracts import BRIEF, check_runs, example
+from contracts import BRIEF, check_runs, example, names
 from kit import SMALL
 
 from fedlab.core import Aggregator, Scene, Tensors, Turn, Uploads, seeded_torch
-from fedlab.plugins import registry
 
 PROBLEM = SMALL | {"clients": {"count": 7}, "data": SMALL["data"] | {"features": 16}}
 EXAMPLES = {"meta-stackelberg": {"adapt_every": 1}}
@@ -17,7 +16,7 @@ NOISELESS = {"flame": {"noise": 0.0}, "fedsku": {"detector": {"name": "flame", "
 """Settings under which it adds no noise of its own."""
 RESCALES = {"fltrust", "meta-stackelberg"}
 """These choose the length of their result, so that identical uploads fix only its direction."""
-NAMES = registry.names("aggregator")
+NAMES = names("aggregator")
 
 
 def rule_of(name):
