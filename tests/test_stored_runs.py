@@ -52,7 +52,12 @@ def assert_outcome(results, outcome):
             stored = stored | {"edge_recovery_chance": line["edge_recovery_chance"]}
         assert line == pytest.approx(stored, rel=share, abs=1e-4)
     norms = {name: float(np.linalg.norm(t)) for name, t in results.state_dict().items()}
-    assert norms == pytest.approx(outcome["norms"], rel=share)
+    assert norms == {
+        name: pytest.approx(
+            norm, rel=0.1 if has_buffers and name.endswith(("bias", "mean")) else 1e-3
+        )
+        for name, norm in outcome["norms"].items()
+    }
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -124,7 +124,8 @@ def _configuration(own: Mapping[str, Any], run: Tree, folder: Path) -> dict[str,
     if not frozen.exists():
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         write_atomically(frozen, content)
-    return {key: value for key, value in own.items() if key not in ("state", "modules")} | {
+    kept_back = "state", "modules", "models"
+    return {key: value for key, value in own.items() if key not in kept_back} | {
         "partition-id": names.index(own["name"]),
         "num-partitions": len(names),
         "peers": str(frozen),
