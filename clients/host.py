@@ -85,7 +85,7 @@ class _NodeSum:
         self._gather, self._shapes = call["gather"], call["shapes"]
         self._reply = Reply()
         self._changed: list[int] = []
-        self._bytes = 0
+        self._bytes = self._terms = 0
 
     def add(self, outcome: StackedUpdates | Dropped) -> None:
         if isinstance(outcome, Dropped):
@@ -93,9 +93,9 @@ class _NodeSum:
             return
         self._reply.by_client |= outcome.by_client
         states = outcome.states or [None] * len(outcome.clients)
-        sent, terms = size_in_bytes(outcome.values), outcome if self._gather else outcome.terms()
+        sent, terms = size_in_bytes(outcome.outline()), outcome if self._gather else outcome.terms()
         if not self._gather and (total := self._clean_total(terms)):
-            self._reply.add_sum(outcome.clients, total)
+            self._add_sum(outcome.clients, total)
             self._bytes += sent
             for client, state in zip(outcome.clients, outcome.states or (), strict=False):
                 self._keep(client, state)
@@ -114,17 +114,22 @@ class _NodeSum:
         if self._gather:
             self._reply.add_one(client, update)
         else:
-            self._reply.add_sum([client], update)
+            self._add_sum([client], update)
         self._bytes += sent
         self._keep(client, state)
 
     def answer(self) -> NodeAnswer:
         return node_answer(self._reply, self._changed, self._bytes)
 
+    def _add_sum(self, clients: list[int], total: Update) -> None:
+        # The sum of one term is that term, which may belong to the step that made it.
+        self._reply.add_sum(clients, total, in_place=self._terms > 1)
+        self._terms += total.weight > 0
+
     def _clean_total(self, stack: StackedUpdates) -> Update | None:
         """With positive weights, a sum is finite only if every term is: one check serves all."""
-        rows = len(stack.clients)
-        if any(t.shape[:1] != (rows,) for t in stack.values.values()) or stack.weights.min() <= 0:
+        rows, values = len(stack.clients), stack.outline().values()
+        if any(t.shape[:1] != (rows,) for t in values) or stack.weights.min() <= 0:
             return None
         total = stack.total()
         return None if total.fault(self._expected(total)) else total

@@ -13,6 +13,8 @@ class FedNova(Strategy):
     Optimization".
     """
 
+    linear = True
+
     def needs(self) -> dict[str, str]:
         return {Property.SGD: "FedNova's normalization is defined for SGD"}
 

@@ -12,6 +12,7 @@ class FedProx(Strategy):
     """
 
     proximal_setting = "mu"
+    linear = True
 
     mu: float = Field(0.01, ge=0)
     """The strength μ of the pull. Keep μ · train.lr below 1."""

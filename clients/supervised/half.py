@@ -30,6 +30,7 @@ from fedlab.workloads.supervised.scorer import Scorer, has_few
 
 from ..training.best_round import state_in
 from ..training.evaluation import Evaluator, Scored
+from ..training.features import feature_cache
 from ..training.half import LearningClients
 from ..training.learner import Learner, LocalData
 from ..training.representation import require_representation
@@ -87,6 +88,10 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
             trials() if is_called else (),
             self._start,
         )
+        self._features = None
+        # Another kind of data may give a client other rows in each round.
+        if is_called and type(self._data).__module__.startswith("fedlab."):
+            self._features = feature_cache(experiment, self._learner.network, trials())
         if experiment.penalizes_representation:
             require_representation(self._learner.network, trials())
         if experiment.early_stopping and not experiment.evaluation.function:
@@ -193,6 +198,8 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
 
     def _load(self, request: Request, clients: list[int]) -> LocalData:
         data = LocalData(self._training_rows(clients))
+        if self._features:
+            data.pool = self._features.for_training(clients, data.pool)
         if self._penalty and self._penalty.acts_in(request.round):
             offsets = request.payload.get("cohort_means", {})
             if offsets:

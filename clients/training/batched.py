@@ -8,13 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fedlab.core import Groups, LearningExperiment, LocalRun, Tensors
+from fedlab.base import randomness
+from fedlab.core import Groups, LearningExperiment, LocalRun, Rows, Tensors
 from fedlab.core.local_run import OFFSET, SUM, Descent
 from fedlab.core.network import Network
 from fedlab.core.stacked import Gradient, formed
 
 from .device import precision
-from .gradients import StackedGradients
+from .dropout import Masks
+from .gradients import GradientsAndLosses, StackedGradients
 from .schedule import Schedule
 from .trainer import Chunk, Trainer, shortened
 
@@ -26,6 +28,9 @@ _VELOCITY = "trainer.velocity"
 
 
 class BatchedTrainer(Trainer):
+    _copies = 1
+    """How many tensors of a weight's size a step goes through."""
+
     def __init__(
         self,
         experiment: LearningExperiment,
@@ -37,9 +42,13 @@ class BatchedTrainer(Trainer):
         self._gradients, self._row_bytes = gradients, row_bytes
         self._weight_bytes = sum(network.initial[name].nbytes for name in network.parameters)
 
-    def chunk_size(self, batch_rows: int) -> int:
-        budget = CHUNK_BYTES if self._network.device.type == "cpu" else GPU_CHUNK_BYTES
-        return max(1, budget // (self._weight_bytes + batch_rows * self._row_bytes))
+    def chunk_size(self, batch_rows: int, round_rows: int) -> int:
+        own = self._copies * self._weight_bytes + batch_rows * self._row_bytes
+        return max(1, self._budget // own)
+
+    @property
+    def _budget(self) -> int:
+        return CHUNK_BYTES if self._network.device.type == "cpu" else GPU_CHUNK_BYTES
 
     @torch.no_grad()
     def run(
@@ -47,15 +56,18 @@ class BatchedTrainer(Trainer):
     ) -> dict[str, Tensor]:
         rows = chunk.pool.rows.on(self._network.device)
         self._start(local)
-        fused = fuses(local, descent)
+        fused = self._fuses(local, descent)
         before = local.y.map(torch.clone) if fused and descent.averaged else None
-        shares, total = schedule.shares().to(local.steps.device), torch.zeros_like(local.steps)
+        dtype = next(iter(local.y.values())).dtype
+        shares, total = schedule.shares(dtype).to(local.steps.device), torch.zeros_like(local.steps)
+        seed = self._experiment.seed  # the keys are those of the plain trainer
+        masks = Masks(randomness.key(seed, "train", c, schedule.round) for c in local.clients)
         others = self.other_batches(chunk, descent) if descent.correction else None
 
         def gradient_at(step: int, active: int, weights: Tensors, same_batch: bool) -> Tensors:
             batch = (schedule if same_batch or not others else others()).batch(rows, step, active)
             with precision(local.train, shares.device):
-                found = self._gradients(weights, batch, shares[step, :active])[0]
+                found = self._gradients(weights, batch, shares[step, :active], masks)[0]
             return shortened(formed(found, weights), local.train.clip_norm, descent)
 
         for active, steps in schedule.phases():
@@ -64,14 +76,27 @@ class BatchedTrainer(Trainer):
                 for step in steps:
                     batch = schedule.batch(rows, step, active)
                     with precision(local.train, shares.device):
-                        gradients, losses = self._gradients(part.y, batch, share[step])
+                        found, losses = self._gradients_in(chunk, part.y, batch, share[step], masks)
                     if descent.correction:
                         part._gradient_at = partial(gradient_at, step, active)
-                    (self._fused_step if fused else self._step)(gradients, part, descent)
+                    (self._fused_step if fused else self._step)(found, part, descent)
                     running += losses
         if before is not None:
             local.scratch[SUM] = self._sum_of_gradients(before, local)
         return {"loss": total / local.steps}
+
+    def _gradients_in(
+        self, chunk: Chunk, y: Tensors, batch: Rows, shares: Tensor, masks: Masks
+    ) -> GradientsAndLosses:
+        return self._gradients(y, batch, shares, masks)
+
+    def _fuses(self, local: LocalRun, descent: Descent) -> bool:
+        train = local.train
+        if descent.correction or train.momentum or train.clip_norm:
+            return False
+        # The way that the weights went must tell the gradients, and not be lost in rounding.
+        moves_all = len(descent.moved) == len(local.y)
+        return (moves_all and not train.weight_decay and train.lr >= 1e-3) or not descent.averaged
 
     def _start(self, local: LocalRun) -> None:
         if local.train.momentum:
@@ -104,11 +129,14 @@ class BatchedTrainer(Trainer):
                 )
         return before
 
+    def _direction(
+        self, gradients: Mapping[str, Gradient], local: LocalRun, descent: Descent
+    ) -> Tensors:
+        g = shortened(formed(gradients, local.y), local.train.clip_norm, descent)
+        return descent.direction(g, local)
+
     def _step(self, gradients: Mapping[str, Gradient], local: LocalRun, descent: Descent) -> None:
-        train = local.train
-        g = descent.direction(
-            shortened(formed(gradients, local.y), train.clip_norm, descent), local
-        )
+        g, train = self._direction(gradients, local, descent), local.train
         if train.weight_decay:
             g = g + train.weight_decay * local.y
         if train.momentum:
@@ -117,15 +145,6 @@ class BatchedTrainer(Trainer):
             g = local.scratch[_VELOCITY]
         for name in descent.moved:
             local.y[name].add_(g[name], alpha=-self._rate_factors[name] * train.lr)
-
-
-def fuses(local: LocalRun, descent: Descent) -> bool:
-    train = local.train
-    if descent.correction or train.momentum or train.clip_norm:
-        return False
-    # The way that the weights went must tell the gradients, and not be lost in rounding.
-    readable = not train.weight_decay and len(descent.moved) == len(local.y) and train.lr >= 1e-3
-    return readable or not descent.averaged
 
 
 @contextmanager

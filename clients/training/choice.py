@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import cast
 
 from torch import nn
-from torch.nn.modules.dropout import _DropoutNd
 
 from fedlab.core import (
     ExamplePrivacy,
@@ -18,11 +17,16 @@ from fedlab.core import (
 )
 from fedlab.core.model import is_users
 from fedlab.core.network import Network
+from fedlab.core.transform import transforms_of
 from fedlab.plugins import registry
 from fedlab.plugins.compatibility import Traits, check_compatible
 
+from .adam import AdamTrainer, is_adam
 from .batched import BatchedTrainer
-from .gradients import StackedGradients, own_gradients, vmap_gradients
+from .channels_last import ChannelsLastTrainer, suits_channels_last
+from .gradients import StackedGradients, VmapGradients, own_gradients
+from .layers import Layer, find_layers
+from .low_rank import LowRankTrainer
 from .own_loop import LoopTrainer
 from .plain import PlainTrainer
 from .private import PrivateTrainer, is_factored
@@ -71,30 +75,86 @@ def choose_trainer(
     if loop := experiment.train.own_loop():
         return LoopTrainer(experiment, network, loop, node)
     if experiment.privacy and experiment.privacy.per_example:
-        privacy = cast(ExamplePrivacy, experiment.privacy)
-        vmaps = _vmaps(experiment, network, task, trial, node)
-        return PrivateTrainer(
-            experiment, privacy, network, task, vmaps=vmaps, simulated=node.simulated
-        )
+        return _private_trainer(experiment, network, task, trial, node)
     if not (experiment.model.batchable and trial) or experiment.train.trainer == "plain":
         return PlainTrainer(experiment, network, task)
-    if trial.rows.collated:
-        return PlainTrainer(experiment, network, task)
-    gradients = stacked_gradients(network, task)
-    obstacle = _known_obstacle(experiment, network, penalized)
-    is_known = not (is_users(experiment.model) or is_users(task))
-    if not obstacle and not (is_known and _has_own_gradients(network.module)):
+    if not trial.rows.collated:
+        obstacle = _known_obstacle(experiment, network, penalized)
+        found = obstacle or _stacked_trainer(experiment, network, task, trial, node)
+        if isinstance(found, Trainer):
+            return found
+        note_slower(experiment, node, found)
+    on_cpu = choose_device(experiment.device).type == "cpu"
+    if on_cpu and suits_channels_last(network, trial, experiment.train.batch_size):
+        return ChannelsLastTrainer(experiment, network, task)
+    return PlainTrainer(experiment, network, task)
+
+
+def own_stacked_gradients(network: Network, task: Task) -> StackedGradients | None:
+    if not _has_own_gradients(network.module):
+        return None
+    return own_gradients(network.module.stacked_forward, task)  # type: ignore[arg-type]
+
+
+def _stacked_trainer(
+    experiment: LearningExperiment, network: Network, task: Task, trial: Trial, node: Node
+) -> Trainer | str:
+    """Or else the reason why there is none."""
+    own, suits_low_rank = own_stacked_gradients(network, task), _suits_low_rank(experiment, network)
+    if own and not (is_users(experiment.model) or is_users(task)):  # our own tests have tried it
+        layers = _layers(network, trial) if suits_low_rank else []
+        by_layer = VmapGradients(network, task, layers)
+    elif own:
+        if obstacle := stacking_obstacle(experiment, network, task, own, trial, node):
+            return obstacle
+        by_layer = VmapGradients(network, task)
+    else:
+        found = _vmap_gradients(experiment, network, task, trial, node)
+        if isinstance(found, str):
+            return found
+        by_layer = found
+    parts = experiment, network, own or by_layer, row_bytes(network, trial.batch().inputs)
+    if is_adam(experiment.train):
+        return AdamTrainer(*parts)
+    if suits_low_rank:
+        return LowRankTrainer(*parts, by_layer, bool(transforms_of(experiment)))
+    return BatchedTrainer(*parts)
+
+
+def _vmap_gradients(
+    experiment: LearningExperiment, network: Network, task: Task, trial: Trial, node: Node
+) -> VmapGradients | str:
+    """With the layers that fedlab can compute itself, or else without, or else the obstacle."""
+    layers = _layers(network, trial)
+    gradients = VmapGradients(network, task, layers)
+    obstacle = stacking_obstacle(experiment, network, task, gradients, trial, node)
+    if obstacle and layers:
+        gradients = VmapGradients(network, task)
         obstacle = stacking_obstacle(experiment, network, task, gradients, trial, node)
-    if obstacle:
-        note_slower(experiment, node, obstacle)
-        return PlainTrainer(experiment, network, task)
-    return BatchedTrainer(experiment, network, gradients, row_bytes(network, trial.batch().inputs))
+    return obstacle or gradients
 
 
-def stacked_gradients(network: Network, task: Task) -> StackedGradients:
-    if _has_own_gradients(network.module):
-        return own_gradients(network.module.stacked_forward, task)  # type: ignore[arg-type]
-    return vmap_gradients(network, task)
+def _layers(network: Network, trial: Trial) -> list[Layer]:
+    return find_layers(network, trial.batch(), trial.batch([0, 1, 2]))
+
+
+def _suits_low_rank(experiment: LearningExperiment, network: Network) -> bool:
+    train, strategy = experiment.train, experiment.strategy
+    if not (experiment.has_labelled_rows and train.is_sgd) or train.clip_norm:
+        return False
+    remembers = strategy.client_variables(network.initial.only(network.parameters))
+    return strategy._is_linear() and not remembers
+
+
+def _private_trainer(
+    experiment: LearningExperiment, network: Network, task: Task, trial: Trial | None, node: Node
+) -> Trainer:
+    privacy = cast(ExamplePrivacy, experiment.privacy)
+    by_row = _by_row(experiment, network, task, trial, node) if trial else None
+    size = row_bytes(network, trial.batch().inputs) if trial and by_row else 0
+    return PrivateTrainer(
+        experiment, privacy, network, task, by_row=by_row, row_bytes=size, simulated=node.simulated
+    )
 
 
 def note_slower(experiment: LearningExperiment, node: Node, obstacle: str) -> None:
@@ -110,25 +170,26 @@ def _has_own_gradients(module: nn.Module) -> bool:
     return "stacked_forward" in vars(author) and all(p.requires_grad for p in module.parameters())
 
 
-def _vmaps(
-    experiment: LearningExperiment, network: Network, task: Task, trial: Trial | None, node: Node
-) -> bool:
-    """Whether the gradients of a batch's rows can be taken at once."""
-    if not (experiment.model.batchable and trial):
-        return False
+def _by_row(
+    experiment: LearningExperiment, network: Network, task: Task, trial: Trial, node: Node
+) -> VmapGradients | None:
+    """How to take the gradients of a batch's rows at once, if that can be done."""
+    if not experiment.model.batchable:
+        return None
     if mixes_rows(network, trial):
         how = "a row's output depends on the other rows of its batch"
         mixing = Traits("model", rules_out={Property.ROW_GRADIENTS: how})
         check_compatible([*experiment.part_traits(), mixing])
     if trial.rows.collated:  # a user's collate may mix rows, so each is read alone
-        return False
+        return None
     if experiment.model._why_one_at_a_time():
-        return False
+        return None
     if experiment.train.trainer == "plain" or _needs_cudnn(experiment, network.module):
-        return False
-    return is_factored(network.module, task) or not stacking_obstacle(
-        experiment, network, task, vmap_gradients(network, task), trial, node
-    )
+        return None
+    if is_factored(network.module, task):
+        return VmapGradients(network, task)
+    found = _vmap_gradients(experiment, network, task, trial, node)
+    return None if isinstance(found, str) else found
 
 
 def _known_obstacle(
@@ -143,15 +204,12 @@ def _known_obstacle(
         return why
     if experiment.adapter and (why := experiment.adapter.why_one_at_a_time()):
         return why
-    if how := experiment.ruled_out(Property.SGD):
-        return f"only SGD with momentum is batched, and {how}"
+    if (how := experiment.ruled_out(Property.SGD)) and not is_adam(experiment.train):
+        return f"only SGD, Adam and AdamW are batched, and {how}"
     if _needs_cudnn(experiment, module):
         return "on a GPU, vmap cannot run the model's recurrent layers"
     if network.has_batch_statistics():
         return "the model has BatchNorm, whose statistics padding would corrupt"
-    for part in module.train().modules():
-        if isinstance(part, _DropoutNd) and part.p > 0 and part.training:
-            return "the model has dropout, whose masks would depend on the chunk"
     return None
 
 

@@ -1,23 +1,28 @@
 """The gradients of a stack of clients: a module's own, or by `torch.func.vmap`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import grad_and_value, vmap
+from torch.func import vmap
 from torch.utils._pytree import tree_map_only
 
 from fedlab.core import Rows, Task, Tensors, dense
 from fedlab.core.network import Network
 from fedlab.core.stacked import Gradient, StackedForward
 
-StackedGradients = Callable[[Tensors, Rows, Tensor], tuple[Mapping[str, Gradient], Tensor]]
-"""From weights, a batch and each row's share of its client's loss, to gradients and losses."""
+from .dropout import Masks
+from .layers import Layer
+from .stacked_pass import StackedPass
+
+GradientsAndLosses = tuple[Mapping[str, Gradient], Tensor]
+StackedGradients = Callable[[Tensors, Rows, Tensor, Masks], GradientsAndLosses]
+"""From weights, a batch and each row's share of its client's loss."""
 
 
 def own_gradients(forward: StackedForward, task: Task) -> StackedGradients:
-    def gradients(y: Tensors, batch: Rows, shares: Tensor) -> tuple[Mapping[str, Gradient], Tensor]:
+    def gradients(y: Tensors, batch: Rows, shares: Tensor, _masks: Masks) -> GradientsAndLosses:
         outputs, backward = forward(y, batch)
         losses, slope = task.loss_and_slope(outputs, batch.targets)
         return backward(slope * shares.reshape(-1, 1)), (losses.view_as(shares) * shares).sum(1)
@@ -25,45 +30,59 @@ def own_gradients(forward: StackedForward, task: Task) -> StackedGradients:
     return gradients
 
 
-def vmap_gradients(network: Network, task: Task) -> StackedGradients:
-    def loss(weights: dict[str, Tensor], shares: Tensor, *columns: Any) -> Tensor:
-        batch = Rows(columns[0], columns[1], observed=columns[2] if len(columns) > 2 else None)
-        outputs = batch.pick(network.under(weights, batch.inputs))
-        return (task.loss(outputs, batch.targets) * shares).sum()
+class VmapGradients:
+    """For any module. The gradient of a linear layer among `layers` stays in factors."""
 
-    for_each_client = vmap(grad_and_value(loss), randomness="error")
+    def __init__(self, network: Network, task: Task, layers: Sequence[Layer] = ()) -> None:
+        self._network, self._task, self.layers = network, task, layers
+        self._together = self._indexed(layers)
+        # For a client alone, PyTorch's own convolution is as fast, and more so on a large model.
+        self._alone = self._indexed([layer for layer in layers if layer.vectors])
 
     @torch.enable_grad()
-    def alone(y: Tensors, *batch: Any) -> tuple[Mapping[str, Tensor], Tensor]:
-        weights = {name: stack[0].detach().requires_grad_() for name, stack in y.items()}
-        value = loss(weights, *batch)
-        found = torch.autograd.grad(value, [*weights.values()], materialize_grads=True)
-        stacks = {name: g.to_dense()[None] for name, g in zip(weights, found, strict=True)}
-        return stacks, value.detach()[None]
+    def __call__(
+        self, y: Mapping[str, Any], batch: Rows, shares: Tensor, masks: Masks
+    ) -> GradientsAndLosses:
+        is_alone = len(shares) == 1
+        stacked = StackedPass(*self._alone if is_alone else self._together, y, shares, masks)
 
-    def gradients(y: Tensors, batch: Rows, shares: Tensor) -> tuple[Mapping[str, Gradient], Tensor]:
+        def loss(weights: dict[str, Tensor], shares: Tensor, *columns: Any) -> Tensor:
+            own = Rows(columns[0], columns[1], observed=columns[2] if len(columns) > 2 else None)
+            with stacked:
+                outputs = self._network.under(weights, own.inputs)
+            return (self._task.loss(own.pick(outputs), own.targets) * shares).sum()
+
         columns = (dense(batch.inputs), batch.targets, batch.observed)
         by_client = tree_map_only(
             Tensor,
             lambda part: part.to(shares.device).unflatten(0, shares.shape),
             [part for part in columns if part is not None],
         )
-        network.module.train()
-        if len(shares) == 1:  # vmap would only slow a large model's convolutions
-            found, losses = alone(y, shares[0], *tree_map_only(Tensor, lambda t: t[0], by_client))
+        arguments = [stacked.leaves, shares, *by_client]
+        self._network.module.train()
+        if is_alone:  # vmap would only slow a large model's convolutions
+            losses = loss(*tree_map_only(Tensor, lambda stack: stack.squeeze(0), arguments))[None]
         else:
-            found, losses = for_each_client(dict(y), shares, *by_client)
-        return _distinct(found), losses
+            losses = vmap(loss, randomness="error")(*arguments)
+        found = _distinct(stacked.gradients(losses.sum()))
+        for name, stack in y.items():
+            if name not in found and isinstance(stack, Tensor):
+                found[name] = stack.new_zeros(stack.shape)
+        return found, losses.detach()
 
-    return gradients
+    def _indexed(self, layers: Sequence[Layer]) -> tuple[dict[str, Layer], dict[int, str]]:
+        live = self._network.live()
+        names = {id(live[name]): name for layer in layers for name in layer.names}
+        return {layer.weight: layer for layer in layers}, names
 
 
-def _distinct(gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _distinct(gradients: dict[str, Gradient]) -> dict[str, Gradient]:
     """Autograd may hand out one tensor twice, or a broadcast one; a strategy may overwrite them."""
-    seen, result = set(), {}
+    seen = set()
     for name, gradient in gradients.items():
-        storage = gradient.untyped_storage().data_ptr()
-        fresh = gradient.is_contiguous() and storage not in seen
-        result[name] = gradient if fresh else gradient.clone(memory_format=torch.contiguous_format)
-        seen.add(storage)
-    return result
+        if isinstance(gradient, Tensor):
+            storage = gradient.untyped_storage().data_ptr()
+            if storage in seen or not gradient.is_contiguous():
+                gradients[name] = gradient.clone(memory_format=torch.contiguous_format)
+            seen.add(storage)
+    return gradients

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlab.base.process import keep_freed_models
 from fedlab.base.tensors import change_type
 from fedlab.core import (
     Groups,
@@ -91,6 +92,7 @@ class Learner:
         trial = tried(experiment, self.network, task, schema, node, trials)
         self._trainer = choose_trainer(experiment, self.network, task, trial, node, penalized)
         self.network.move_to(choose_device(experiment.device))
+        keep_freed_models([tensor.nbytes for tensor in self.network.initial.values()])
         self._train_in = experiment.train.by_round()
         y = self.network.initial.only(self.network.parameters)
         variables = self._strategy.client_variables(y) | self._trainer.client_variables(y)
@@ -107,7 +109,7 @@ class Learner:
         self.transforms = None
         if transforms_of(experiment):
             self.transforms = ClientTransforms(Scene(experiment, schema, self.network), node)
-        self._stacks = self._trainer.chunk_size(1) > 1
+        self._stacks = self._trainer.chunk_size(1, 1) > 1
         # A real site has one client.
         if self._stacks and trial and node.simulated and is_users(self._strategy):
             obstacle = strategy_obstacle(experiment, self.network, task, trial, self._rehearse)
@@ -138,7 +140,7 @@ class Learner:
 
     def train_chunk(self, request: Request, clients: list[int], data: LocalData) -> StackedUpdates:
         """The strategy's uploads, before any transform."""
-        chunk, local = self._begin(request, clients, data)
+        chunk, local = self._begin(request, clients, data, trains=True)
         self._strategy.begin(local)
         self._strategy.train(local)
         kept = unstacked(chunk.weights.only(self.network.kept), len(clients) * self._stateful)
@@ -158,7 +160,7 @@ class Learner:
                     state |= remembered(request.state_of(client), request.round, best)
         for client, pool in data.validation.items():
             updates.by_client[client] = {"validation_loss": self._mean_loss(chunk, client, pool)}
-        return updates
+        return self._trainer.as_sent(chunk, updates)
 
     def upload_before_training(self, request: Request, client: int, pool: Pool) -> Update:
         local = self._begin(request, [client], LocalData(pool))[1]
@@ -209,11 +211,11 @@ class Learner:
         if not self._stacks:
             return 1
         width = batch_width(train, largest)
-        rows = train.steps * width if train.steps else train.epochs * largest
-        return max(1, min(self._trainer.chunk_size(width), MAX_CHUNK_ROWS // rows))
+        rows = width * int(step_counts(train, np.array(largest)))
+        return max(1, min(self._trainer.chunk_size(width, rows), MAX_CHUNK_ROWS // rows))
 
     def _begin(
-        self, request: Request, clients: list[int], data: LocalData
+        self, request: Request, clients: list[int], data: LocalData, trains: bool = False
     ) -> tuple[Chunk, LocalRun]:
         network, options = self.network, LocalOptions.of(request, clients[0])
         states = [request.state_of(client) or {} for client in clients] if self._stateful else []
@@ -221,8 +223,6 @@ class Learner:
         start = Tensors({name: model.get(name, network.initial[name]) for name in network.names})
         if adapter := self.experiment.adapter:
             start = adapter.received(start, clients[0])
-        weights = start.only(n for n in start if n not in network.kept).stacked(len(clients))
-        weights |= stacked(states, "model", start.only(network.kept))
         chunk = Chunk(
             clients,
             request.round,
@@ -231,19 +231,23 @@ class Learner:
             options,
             _work(request, clients),
             start,
-            weights,
             data.penalty,
             states[0].get("optimizer") if states else None,
             states[0].get("loop") if states else None,
         )
+        steps = self._trainer.begin(chunk)
+        x = self._trainer.coordinates(chunk) if trains else start
+        chunk.weights = x.only(name for name in x if name not in network.kept).stacked(len(clients))
+        chunk.weights |= stacked(states, "model", start.only(network.kept))
+        chunk.buffers = chunk.weights.only(network.buffers)
         batches = partial(client_batches, network, self._task, self.experiment.seed, chunk)
         return chunk, LocalRun(
             clients,
-            x=start.only(network.shared_parameters),
+            x=x.only(network.shared_parameters),
             server=Groups.from_flat(request.payload.get("server", Tensors()).to(network.device)),
-            y=weights.only(network.parameters),
+            y=chunk.weights.only(network.parameters),
             state=Groups.from_flat(stacked(states, "strategy", self._first_variables)),
-            steps=self._trainer.begin(chunk),
+            steps=steps,
             train=chunk.train,
             _trainer=partial(self._trainer.descend, chunk),
             _batches=no_batches if self._hides_rows else batches,
@@ -266,8 +270,7 @@ class Learner:
         ]
 
     def _mean_loss(self, chunk: Chunk, client: int, pool: Pool) -> float:
-        place = chunk.clients.index(client)
-        self.network.load(chunk.weights.map(lambda stack: stack[place]))
+        self.network.load(self._trainer.weights_of(chunk, chunk.clients.index(client)))
 
         def loss(outputs: Any, rows: Rows, _clients: np.ndarray) -> dict[str, Tensor]:
             return {"loss": self._task.loss(outputs, rows.targets)}

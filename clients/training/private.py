@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedlab.base.randomness import key
 from fedlab.base.tensors import is_finite, shrinkage
 from fedlab.core import (
     ExamplePrivacy,
@@ -24,12 +25,14 @@ from fedlab.core.local_run import Descent
 from fedlab.core.network import Network
 from fedlab.core.stacked import Gradient, Outer, factors_row_gradients, formed
 
-from .batched import CHUNK_BYTES, BatchedTrainer, fuses
-from .gradients import vmap_gradients
+from .batched import CHUNK_BYTES, BatchedTrainer
+from .dropout import Masks
+from .gradients import VmapGradients
+from .row_gradients import RowGradients
 from .schedule import Schedule
 from .trainer import Chunk
 
-_BLOCK_BYTES = 64 << 20  # for the gradients of the rows that are held at once
+_BLOCK_BYTES = 32 << 20  # for the gradients and activations of the rows that are held at once
 
 ClippedAndRaw = tuple[Mapping[str, Gradient], Mapping[str, Gradient]]
 
@@ -56,15 +59,21 @@ class PrivateTrainer(BatchedTrainer):
         network: Network,
         task: Task,
         *,
-        vmaps: bool,
+        by_row: VmapGradients | None,
+        row_bytes: int,
         simulated: bool,
     ) -> None:
-        super().__init__(experiment, network, vmap_gradients(network, task), 0)
+        """Without `by_row`, rows go through the model one at a time."""
+        super().__init__(experiment, network, by_row or VmapGradients(network, task), row_bytes)
+        vmaps = by_row is not None
+        unformed = (one.weight for one in (by_row.layers if by_row else ()) if one.vectors == 1)
+        held = self._weight_bytes - sum(network.initial[name].nbytes for name in unformed)
+        self._block_rows = max(1, _BLOCK_BYTES // (held + row_bytes)) if vmaps else 1
         self._privacy, self._task = privacy, task
         self._vmaps, self._seeded = vmaps, experiment.seeds_secrets(simulated)
         self._factored = vmaps and is_factored(network.module, task)
 
-    def chunk_size(self, batch_rows: int) -> int:
+    def chunk_size(self, batch_rows: int, round_rows: int) -> int:
         together = self._factored and self._experiment.train.is_sgd
         return max(1, CHUNK_BYTES // self._weight_bytes) if together else 1
 
@@ -102,23 +111,24 @@ class PrivateTrainer(BatchedTrainer):
         privacy, secret = self._privacy, self._secret(local.clients, schedule.round)
         deviations = privacy.multiplier(self._experiment) * privacy.sensitivity(schedule.expected)
         follow = self._optimizer(local, descent)
-        plain_sgd = local.train.is_sgd and fuses(local, descent) and not descent.averaged
+        plain_sgd = local.train.is_sgd and self._fuses(local, descent) and not descent.averaged
         fused = self._factored and plain_sgd and not privacy.reads_raw_mean
-        with seeded_torch(int(secret.streams("dropout")[0]), "train"):
-            for step in range(len(schedule.counts)):
-                if self._factored:
-                    cut, raw = self._factored_means(local.y, rows, schedule, step)
-                else:
-                    cut, raw = self._means(local.y, buffers, rows, schedule, step)
-                if fused:
-                    self._fused_step(cut, local, descent)
-                    for name in descent.moved:
-                        scales = -self._rate_factors[name] * local.train.lr * deviations
-                        secret.add_normal(f"noise {step}", local.y.only([name]), scales)
-                else:
-                    g = privacy.direction(formed(cut, local.y), formed(raw, local.y), local.state)
-                    secret.add_normal(f"noise {step}", g, deviations)
-                    follow(g)
+        dropout = int(secret.streams("dropout")[0])
+        for step in range(len(schedule.counts)):
+            if self._factored:
+                cut, raw = self._factored_means(local.y, rows, schedule, step)
+            else:
+                blocks = self._by_row(local.y, buffers, schedule, rows, step, dropout)
+                cut, raw = self._means(local.y, blocks, float(schedule.expected[0]))
+            if fused:
+                self._fused_step(cut, local, descent)
+                for name in descent.moved:
+                    scales = -self._rate_factors[name] * local.train.lr * deviations
+                    secret.add_normal(f"noise {step}", local.y.only([name]), scales)
+            else:
+                g = privacy.direction(formed(cut, local.y), formed(raw, local.y), local.state)
+                secret.add_normal(f"noise {step}", g, deviations)
+                follow(g)
         return {}
 
     def _secret(self, clients: Sequence[int], round: int) -> Secret:
@@ -169,40 +179,39 @@ class PrivateTrainer(BatchedTrainer):
         raw = mean(real & lengths.isfinite()) if self._privacy.reads_raw_mean else {}
         return mean(real * shrinkage(lengths, self._privacy.clip)), raw
 
-    def _means(
-        self, y: Tensors, buffers: Tensors, rows: Rows, schedule: PoissonSchedule, step: int
-    ) -> ClippedAndRaw:
+    def _means(self, y: Tensors, blocks: Iterator[RowGradients], expected: float) -> ClippedAndRaw:
         cut, raw = y.zeros_like(), y.zeros_like() if self._privacy.reads_raw_mean else Tensors()
-        if count := int(schedule.counts[step, 0]):
-            for block in self._by_row(y, buffers, schedule, rows, step, count):
-                short, lengths = block.clipped(self._privacy.clip)
-                cut += short.map(lambda tensor: tensor.sum(0))
-                for name, total in raw.items():
-                    total += block[name][lengths.isfinite()].sum(0)
-        return cut / schedule.expected, raw / schedule.expected
+        for block in blocks:
+            block.add_to(cut, shrinkage(block.norms, self._privacy.clip) / expected)
+            if raw:
+                block.add_to(raw, block.norms.isfinite().double() / expected)
+        return cut, raw
 
     def _by_row(
-        self, y: Tensors, buffers: Tensors, schedule: Schedule, rows: Rows, step: int, count: int
-    ) -> Iterator[Tensors]:
-        """One client's gradients, stacked over some of its batch's rows at a time."""
-        network = self._network
-        size = max(1, _BLOCK_BYTES // self._weight_bytes) if self._vmaps else 1
-        weights = (y | buffers).items()
-        for start in range(0, count, size):
-            batch = schedule.batch(rows, step, 1, min(start + size, count), start)
-            if self._vmaps:
+        self, y: Tensors, buffers: Tensors, schedule: Schedule, rows: Rows, step: int, seed: int
+    ) -> Iterator[RowGradients]:
+        """One client's gradients, for some rows of its batch at a time. `seed` keys the dropout."""
+        network, weights, count = self._network, (y | buffers).items(), schedule.counts[step, 0]
+        if not count:
+            return
+        for places in np.array_split(np.arange(count), -(-count // self._block_rows)):
+            start = int(places[0])
+            batch = schedule.batch(rows, step, 1, start + len(places), start)
+            if self._vmaps:  # each row is a client of its own, and all share the weights
                 each = y.map(lambda t: t.expand(len(batch), *t.shape[1:]))  # noqa: B023
                 shares = torch.ones(len(batch), 1, device=network.device)
-                yield Tensors(self._gradients(each, batch, shares)[0])  # type: ignore[arg-type]
+                masks = Masks([key(seed, "train", step, place) for place in places])
+                yield RowGradients(self._gradients(each, batch, shares, masks)[0])
                 continue
             if start == 0 or buffers:  # a buffer must not carry one row over to the next
                 network.load({name: tensor[0] for name, tensor in weights})
                 parameters = network.live().only(network.parameters)
                 network.module.train()
-            with torch.enable_grad():
+            with torch.enable_grad(), seeded_torch(seed, "train", step, start):
                 loss = self._task.loss(batch.pick(network(batch.inputs)), batch.targets).sum()
             found = torch.autograd.grad(loss, [*parameters.values()], materialize_grads=True)
-            yield Tensors(zip(parameters, found, strict=True)).map(lambda g: g.to_dense()[None])
+            stacks = (gradient.to_dense()[None] for gradient in found)
+            yield RowGradients(dict(zip(parameters, stacks, strict=True)))
 
 
 def _squares(vectors: Tensor) -> Tensor:

@@ -42,11 +42,11 @@ class Schedule:
             yield int((self.steps >= end).sum()), range(start, end)
             start = end
 
-    def shares(self) -> Tensor:
+    def shares(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Each row's part of its batch's loss, by (step, client, place): 0 for padding."""
         counts = np.ascontiguousarray(self.counts)[..., None]
         real = np.arange(self.rows.shape[-1]) < counts
-        return torch.from_numpy((real / np.maximum(counts, 1)).astype(np.float32))
+        return torch.from_numpy(real / np.maximum(counts, 1)).to(dtype)
 
 
 def plan(

@@ -1,6 +1,6 @@
 """Finds out whether a user's strategy lets the clients of a stack affect each other."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -11,14 +11,14 @@ from fedlab.base.codec import leaves
 from fedlab.base.randomness import seeded_globals
 from fedlab.core import Groups, LearningExperiment, Pool, Rows, Task, Tensors, Tree
 from fedlab.core.network import Network
-from fedlab.core.stacked import Gradient
 from fedlab.plugins.user_code import place_of
 from fedlab.protocol.updates import StackedUpdates
 from fedlab.protocol.workload import Request
 
 from .batched import BatchedTrainer
-from .choice import stacked_gradients
-from .gradients import StackedGradients
+from .choice import own_stacked_gradients
+from .dropout import Masks
+from .gradients import GradientsAndLosses, StackedGradients, VmapGradients
 from .trainer import Trainer
 from .trial import Trial, differ
 
@@ -32,7 +32,8 @@ def strategy_obstacle(
     experiment: LearningExperiment, network: Network, task: Task, trial: Trial, rehearse: Rehearsal
 ) -> str | None:
     """Two clients play two short rounds, together and alone."""
-    gradients, pool = stacked_gradients(network, task), trial.two_clients()
+    gradients = own_stacked_gradients(network, task) or VmapGradients(network, task)
+    pool = trial.two_clients()
     variables = experiment.strategy.server_variables(
         network.initial.only(network.shared_parameters)
     )
@@ -74,7 +75,7 @@ def strategy_obstacle(
 
 
 def _second_louder(gradients: StackedGradients) -> StackedGradients:
-    def louder(y: Tensors, batch: Rows, shares: Tensor) -> tuple[Mapping[str, Gradient], Tensor]:
-        return gradients(y, batch, torch.cat([shares[:1], _LOUDER * shares[1:]]))
+    def louder(y: Tensors, batch: Rows, shares: Tensor, masks: Masks) -> GradientsAndLosses:
+        return gradients(y, batch, torch.cat([shares[:1], _LOUDER * shares[1:]]), masks)
 
     return louder

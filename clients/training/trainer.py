@@ -24,6 +24,7 @@ from fedlab.core import (
 )
 from fedlab.core.local_run import Descent, no_batches
 from fedlab.core.network import Network
+from fedlab.protocol.updates import StackedUpdates
 
 from .schedule import Schedule, plan
 
@@ -45,8 +46,6 @@ class Chunk:
     """Each client's share of its steps, unless all take them all."""
     start: Tensors
     """The model that they were sent. Not stacked."""
-    weights: Tensors
-    """Each client's copy of the model, buffers included."""
     penalty: BatchLoss | None
     optimizer_state: Tree
     """Under train.keep_optimizer, where the optimizer starts and then where it has ended."""
@@ -56,6 +55,10 @@ class Chunk:
 
     metrics: dict[str, Tensor] = field(default_factory=dict)
     """Each client's values of the last descent, such as its mean `loss`."""
+    weights: Tensors = field(init=False)
+    """Each client's copy of the model, buffers included, in the trainer's `coordinates`."""
+    bases: dict[str, Any] = field(default_factory=dict)
+    """For a tensor that is not held as it is, what its coordinates refer to."""
     schedule: Schedule = field(init=False)
     """The batches of the first descent."""
     buffers: Tensors = field(init=False)
@@ -74,8 +77,8 @@ class Trainer(ABC):
             part: part.p for part in network.module.modules() if isinstance(part, _DropoutNd)
         }
 
-    def chunk_size(self, batch_rows: int) -> int:
-        """The most clients that it trains at once."""
+    def chunk_size(self, batch_rows: int, round_rows: int) -> int:
+        """The most clients that it trains at once, if each takes so many rows."""
         return 1
 
     def client_variables(self, y: Tensors) -> dict[str, Tensors]:
@@ -91,8 +94,19 @@ class Trainer(ABC):
         chunk.schedule = self.plan(chunk, times=1)
         steps = self._steps(chunk.schedule)
         chunk.metrics = {"loss": torch.zeros_like(steps)}
-        chunk.buffers = chunk.weights.only(self._network.buffers)
         return steps
+
+    def coordinates(self, chunk: Chunk) -> Tensors:
+        """`chunk.start` as the strategy gets it for a round of training."""
+        return chunk.start
+
+    def weights_of(self, chunk: Chunk, place: int) -> Tensors:
+        """The model of the client at this place."""
+        return chunk.weights.row(place)
+
+    def as_sent(self, chunk: Chunk, updates: StackedUpdates) -> StackedUpdates:
+        """From uploads in its coordinates to the real ones."""
+        return updates
 
     def plan(self, chunk: Chunk, times: int) -> Schedule:
         """The batches of the chunk's next descent, which has `times` the work of [train]."""

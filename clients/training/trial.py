@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedlab.base.codec import leaves
-from fedlab.base.randomness import seeded_globals
+from fedlab.base.randomness import key, seeded_globals
 from fedlab.core import (
     InputError,
     LearningExperiment,
@@ -33,6 +33,7 @@ from fedlab.data.source import ClientData
 from fedlab.plugins import registry
 from fedlab.plugins.user_code import place_of
 
+from .dropout import Masks
 from .gradients import StackedGradients
 
 ROWS = 4
@@ -216,11 +217,15 @@ def stacking_obstacle(
     try:
         with seeded_globals(experiment.seed, "probe"):
             with torch.no_grad():
-                together = formed(gradients(y, trial.batch([0, 1, 2, 3, 0, 3]), shares)[0], y)
+                masks = Masks(key(0, "probe", place) for place in range(2))
+                found = gradients(y, trial.batch([0, 1, 2, 3, 0, 3]), shares, masks)[0]
+                together = formed(found, y)
             if not (is_users(experiment.model) or is_users(task)):
                 return None
-            batches = trial.batch([0, 1, 2]), trial.batch([3, 0])
-            alone = [_plain_gradients(network, task, batch) for batch in batches]
+            alone = []
+            for place, batch in enumerate((trial.batch([0, 1, 2]), trial.batch([3, 0]))):
+                with seeded_torch(0, "probe", place):
+                    alone.append(_plain_gradients(network, task, batch))
             after = network.live()
             if not all(torch.equal(after[n], network.initial[n]) for n in network.buffers):
                 return "the model changes its buffers while it trains"
@@ -229,6 +234,8 @@ def stacking_obstacle(
     except Exception as error:  # a user's module may raise anything
         # Its text may quote a value, and a note leaves the site.
         text = str(error).partition(". ")[0][:160] if node.simulated else type(error).__name__
+        if "randomness" in str(error):
+            return f"the model draws random numbers other than by dropout{place_of(error)}"
         return f"vmap cannot run the model ({text}){place_of(error)}"
     finally:
         network.load({})

@@ -4,15 +4,16 @@ import ctypes
 import gc
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 
 from .errors import InputError
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_LARGE_BLOCK = 32 << 20  # glibc takes no higher threshold
+_KEPT_BYTES, _MODEL_COPIES = 256 << 20, 16
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
@@ -33,6 +34,7 @@ def tuned_process(threads: int) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
+        _keep_freed_memory()
         if not frozen:
             gc.collect()  # or the next run would freeze this one's garbage, data and all
             gc.unfreeze()
@@ -80,10 +82,16 @@ def _determinism() -> tuple[bool, bool]:
     )
 
 
-@cache
-def _keep_freed_memory() -> None:
+def keep_freed_models(sizes: Collection[int]) -> None:
+    """Make room for copies of a model whose tensors have these sizes, until the run ends."""
+    if max(sizes) >= _LARGE_BLOCK or _MODEL_COPIES * sum(sizes) > _KEPT_BYTES:
+        _keep_freed_memory(min(_MODEL_COPIES * sum(sizes), 2**31 - 1), max(sizes) >= _LARGE_BLOCK)
+
+
+def _keep_freed_memory(kept: int = _KEPT_BYTES, large_blocks: bool = False) -> None:
     """glibc hands large blocks back to the kernel, so each round would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+        libc.mallopt(_M_MMAP_MAX, 0 if large_blocks else 1 << 16)
+        libc.mallopt(_M_TRIM_THRESHOLD, kept)

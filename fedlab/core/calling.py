@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_map_only
 from fedlab.data.rows import dense, on_device
 
 LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
+FEATURES = "fedlab.features"
+"""Inputs under this key have been through the model's body already."""
 _HALVES = (torch.float16, torch.bfloat16)
 _LOGITS = ("logits", "out")  # as Transformers and torchvision name them
 
@@ -24,15 +26,21 @@ class Caller:
         self.module, self._spreads_tuples = module, spreads_tuples
         self.logits_only = False
         """Whether the logits are taken out of a tuple, a dict or an object."""
+        self.head = ""
+        """The name of the part that takes `FEATURES`."""
 
     def __call__(
         self, inputs: Any, device: torch.device, weights: Mapping[str, Tensor] | None = None
     ) -> Any:
         """`weights` stand in for the module's own tensors during this call."""
+        if self.head and isinstance(inputs, Mapping) and FEATURES in inputs:
+            own = {name.removeprefix(f"{self.head}."): t for name, t in (weights or {}).items()}
+            head = self.module.get_submodule(self.head)
+            return functional_call(head, own, (inputs[FEATURES].clone(),))
         if not getattr(self.module, "takes_sparse", False):
             inputs = dense(inputs)
         args, keywords = self._arguments(inputs, device)
-        if weights is None:
+        if not weights:
             outputs = self.module(*args, **keywords)
         else:
             outputs = functional_call(self.module, dict(weights), args, keywords)

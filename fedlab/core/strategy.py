@@ -30,6 +30,9 @@ class Strategy(Plugin):
     """Variables of the server that clients do not need, and so do not get."""
     proximal_setting: ClassVar[str | None] = None
     """The setting, if any, that is stable only while its product with train.lr stays below 1."""
+    linear: ClassVar[bool] = False
+    """Whether this class's own `gradient` and `upload` only add up multiples of g, y and x, with
+    the same factors for all entries of a tensor. A subclass must say so again for its own."""
     round_option: ClassVar[str | None] = None
     """For a strategy of another library: the server's class that lets it conduct each exchange."""
 
@@ -103,6 +106,15 @@ class Strategy(Plugin):
 
     def has(self, method: _Optional) -> bool:
         return getattr(type(self), method) is not getattr(Strategy, method)
+
+    def _is_linear(self) -> bool:
+        """Whether its client half gives the same result in any coordinates of the weights."""
+        for own in (vars(cls) for cls in type(self).__mro__ if cls is not Strategy):
+            if own.keys() & {"begin", "train"}:
+                return False
+            if own.keys() & {"gradient", "upload"} and not own.get("linear"):
+                return False
+        return True
 
     def why_one_at_a_time(self) -> str | None:
         """The reason, if clients cannot train as a stack."""

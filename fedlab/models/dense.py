@@ -40,7 +40,7 @@ class MLP(Model):
     hidden: list[Width] = [128]  # noqa: RUF012 (pydantic copies defaults)
     """The width of each hidden layer."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """The share of each hidden layer to drop in training. Clients then train one at a time."""
+    """The share of each hidden layer to drop in training."""
 
     def build(self, shape: Sequence[int], outputs: int) -> nn.Module:
         module = Perceptron([math.prod(shape), *self.hidden, outputs])

@@ -59,6 +59,10 @@ class StackedUpdates:
     by_client: dict[int, Metrics] = field(default_factory=dict)
     """Metrics that reach the server apart, even if the call sums."""
 
+    def outline(self) -> Tensors:
+        """Tensors with the shapes and types of the values, which may be costly to form."""
+        return self.values
+
     def terms(self) -> "StackedUpdates":
         """The values in the form in which they are summed."""
         return self
@@ -119,9 +123,11 @@ class Reply:
     def mean(self) -> Tensors:
         return self.total / self.weight
 
-    def add_sum(self, clients: Sequence[int], total: Update) -> None:
-        """Count values that already carry their weights."""
-        if total.weight > 0:
+    def add_sum(self, clients: Sequence[int], total: Update, in_place: bool = False) -> None:
+        """Count values that already carry their weights. `in_place` overwrites the sum so far."""
+        if total.weight > 0 and in_place:
+            self.total += total.values
+        elif total.weight > 0:
             self.total = self.total + total.values if self.total else Tensors(total.values)
         self._count(clients, total)
 
