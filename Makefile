@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+PFL_VENV ?= .venv-pfl
+RIVALS := $(PFL_VENV)/.rivals-installed
 
 # The tests start many processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -37,15 +39,16 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# pfl pins its own versions, so it gets its own environment.
-.venv-pfl/.installed:
-	$(PYTHON) -m venv .venv-pfl
-	.venv-pfl/bin/pip install --quiet torch==2.13.0
-	.venv-pfl/bin/pip install --quiet pfl==0.6.0
+# The benchmark's rivals. pfl pins its own versions, so they get their own environment.
+$(RIVALS):
+	$(PYTHON) -m venv $(PFL_VENV)
+	$(PFL_VENV)/bin/pip install --quiet torch==2.13.0
+	$(PFL_VENV)/bin/pip install --quiet pfl==0.6.0 opacus==1.6.0
 	touch $@
 
-bench: $(READY) .venv-pfl/.installed
-	$(BIN)/python benchmarks/speed/bench.py $(ONLY)
+# ONLY picks groups or rows, such as ONLY=models or ONLY="cnn lora". ONLY=--help lists them.
+bench: $(READY) $(RIVALS)
+	PFL_VENV=$(PFL_VENV) $(BIN)/python benchmarks/speed/bench.py $(ONLY)
 
 # DATA is a folder with the public data sets that docs/ names. ONLY picks one reproduction.
 reproduce: $(READY)

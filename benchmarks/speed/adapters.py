@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from table import Table, speed
 
 from fedlab.core import Node
 from fedlab.datasets.reviews import Reviews
@@ -26,18 +27,24 @@ print(timing["rounds_s"], open("/proc/self/status").read().split("VmHWM:")[1].sp
 """
 
 
-def against_peft() -> None:
-    titles = "Clients", "fedlab", "peft loop", "Speed ratio", "fedlab, MB", "Loop, MB", "Ratio"
-    print(f"\n| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
-    table = Reviews.model_validate({"name": "reviews", "rows": ROWS}).tables(Node({}, True))[0]
-    sentences, moods = table.arrays[:, 0].tolist(), table.values[:, 0].astype(int).tolist()
+def against_peft(table: Table) -> None:
+    texts = Reviews.model_validate({"name": "reviews", "rows": ROWS}).tables(Node({}, True))[0]
+    sentences, moods = texts.arrays[:, 0].tolist(), texts.values[:, 0].astype(int).tolist()
     rows = [[f"{text} {text}", mood] for text, mood in zip(sentences, moods, strict=True)]
     for clients in (10, 1000):
         with tempfile.TemporaryDirectory() as folder:
             (ours, our_mb), (theirs, their_mb) = _both(Path(folder), rows, clients)
-        speeds = f"{ours:.3f} | {theirs:.3f} | **{ours / theirs:.2f}**"
-        memory = f"{our_mb:.0f} | {their_mb:.0f} | **{our_mb / their_mb:.2f}**"
-        print(f"| {clients:,} | {speeds} | {memory} |", flush=True)
+        table.row(
+            {
+                "Clients": f"{clients:,}",
+                "fedlab": speed(ours),
+                "peft loop": speed(theirs),
+                "Speed ratio": f"**{ours / theirs:.2f}**",
+                "fedlab, MB": f"{our_mb:.0f}",
+                "Loop, MB": f"{their_mb:.0f}",
+                "Memory ratio": f"**{our_mb / their_mb:.2f}**",
+            }
+        )
 
 
 def _both(folder: Path, rows: list[list], clients: int) -> list[tuple[float, float]]:

@@ -1,110 +1,100 @@
-"""The work that every contender does, and the plain PyTorch loop. It does not import fedlab."""
+"""The work that fedlab's rivals repeat, and what each contender reports. It needs no fedlab."""
 
-import copy
-import json
-import time
+import statistics
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-
-@dataclass
-class Work:
-    """FedAvg for one epoch of SGD a round. Client c holds rows ends[c] to ends[c + 1]."""
-
-    inputs: Tensor
-    targets: Tensor
-    ends: Tensor
-    test_inputs: Tensor
-    test_targets: Tensor
-    model: str
-    hidden: list[int]
-    per_round: int
-    batch_size: int
-    lr: float
-    start: list[Tensor]
-    """The initial parameters."""
-
-    def save(self, path: Path) -> None:
-        torch.save(vars(self), path)
-
-    @classmethod
-    def load(cls, path: str | Path) -> "Work":
-        return cls(**torch.load(path, weights_only=True, mmap=True))
-
-    @property
-    def clients(self) -> int:
-        return len(self.ends) - 1
-
-    def rows(self, client: int) -> tuple[Tensor, Tensor]:
-        start, end = self.ends[client : client + 2].tolist()
-        return self.inputs[start:end], self.targets[start:end]
-
-    def network(self) -> nn.Module:
-        layers: list[nn.Module] = []
-        if self.model == "cnn":
-            for depths in ((1, 6), (6, 16)):
-                layers += [nn.Conv2d(*depths, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()]
-        if self.inputs.ndim > 2:
-            layers.append(nn.Flatten())
-        width = nn.Sequential(*layers)(self.inputs[:1]).shape[1]
-        for hidden in self.hidden:
-            layers += [nn.Linear(width, hidden), nn.ReLU()]
-            width = hidden
-        network = nn.Sequential(*layers, nn.Linear(width, int(self.targets.max()) + 1))
-        network.load_state_dict(dict(zip(network.state_dict(), self.start, strict=True)))
-        return network
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(outputs, targets)
-
-    def hits(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return outputs.argmax(1) == targets
-
-    def train(self, network: nn.Module, optimizer: torch.optim.Optimizer, client: int) -> int:
-        inputs, targets = self.rows(client)
-        for batch in torch.randperm(len(targets)).split(self.batch_size):
-            optimizer.zero_grad()
-            self.loss(network(inputs[batch]), targets[batch]).backward()
-            optimizer.step()
-        return len(targets)
-
-    @torch.no_grad()
-    def accuracy(self, network: nn.Module) -> float:
-        outputs = torch.cat([network(block) for block in self.test_inputs.split(1000)])
-        return self.hits(outputs, self.test_targets).float().mean().item()
+Weights = dict[str, Tensor]
 
 
-@dataclass
-class Outcome:
-    speed: float
-    """Client updates per second."""
-    accuracy: float
+class Stored:
+    """It passes between the benchmark's own processes as a file."""
 
     def save(self, path: str | Path) -> None:
-        Path(path).write_text(json.dumps(vars(self)))
+        torch.save(self, path)
 
     @classmethod
-    def load(cls, path: Path) -> "Outcome":
-        return cls(**json.loads(path.read_text()))
+    def load(cls, path: str | Path) -> Self:
+        return torch.load(path, weights_only=False)
 
 
-def plain_loop(work: Work, rounds: int) -> Outcome:
-    """What one would write by hand. Its data is ready, and it evaluates off the clock."""
-    model, rng = work.network(), np.random.default_rng(0)
-    worker = copy.deepcopy(model)
-    optimizer = torch.optim.SGD(worker.parameters(), lr=work.lr)
-    started = time.perf_counter()
-    for _ in range(rounds):
-        start, rows = model.state_dict(), 0
-        total = {name: torch.zeros_like(tensor) for name, tensor in start.items()}
-        for client in rng.choice(work.clients, work.per_round, replace=False):
-            worker.load_state_dict(start)
-            rows += (size := work.train(worker, optimizer, client))
-            for name, tensor in worker.state_dict().items():
-                total[name].add_(tensor, alpha=size)
-        model.load_state_dict({name: tensor / rows for name, tensor in total.items()})
-    return Outcome(rounds * work.per_round / (time.perf_counter() - started), work.accuracy(model))
+@dataclass
+class Update:
+    """One client's part in one round."""
+
+    rows: slice
+    """Its batches, one after the other, among the work's rows."""
+    weight: int
+    seed: int
+    """For its dropout masks."""
+
+
+def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
+    if targets.ndim > 1:  # a class for each position
+        outputs, targets = outputs.flatten(0, 1), targets.flatten()
+    return F.cross_entropy(outputs, targets)
+
+
+@dataclass
+class Work(Stored):
+    """FedAvg with the cohorts, batches and initial weights of one run of fedlab."""
+
+    network: nn.Module
+    names: dict[str, str]
+    """fedlab's name for each tensor of the network that training changes."""
+    inputs: Tensor
+    targets: Tensor
+    rounds: list[list[Update]]
+    clients: int
+    batch_size: int
+    lr: float
+    optimizer: type[torch.optim.Optimizer]
+    device: str
+    loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy
+    clip: float | None = None
+    noise_multiplier: float | None = None
+
+    def move_to_device(self) -> None:
+        self.network.to(self.device)
+        self.inputs, self.targets = self.inputs.to(self.device), self.targets.to(self.device)
+
+    def new_optimizer(self) -> torch.optim.Optimizer:
+        return self.optimizer([p for p in self.network.parameters() if p.requires_grad], self.lr)
+
+    def seed_dropout(self, update: Update) -> None:
+        torch.default_generator.manual_seed(update.seed)
+        if self.device == "cuda":
+            torch.cuda.manual_seed(update.seed)
+
+    def batches(self, update: Update) -> Iterator[tuple[Tensor, Tensor]]:
+        inputs, targets = self.inputs[update.rows], self.targets[update.rows]
+        return zip(inputs.split(self.batch_size), targets.split(self.batch_size), strict=True)
+
+    def weights(self) -> Weights:
+        """A copy of what training changes, under fedlab's names."""
+        state = self.network.state_dict()
+        return {theirs: state[own].to("cpu", copy=True) for own, theirs in self.names.items()}
+
+
+@dataclass
+class Outcome(Stored):
+    speeds: list[float]
+    """Client updates per second in each timed round, or one figure for the whole run."""
+    weights: Weights
+    peak_mb: float | None = None
+
+    @property
+    def speed(self) -> float:
+        return statistics.median(self.speeds)
+
+    def ratio_to(self, other: Self) -> float:
+        """Rounds that were taken in turn met the same load, so they are compared in pairs."""
+        if len(self.speeds) != len(other.speeds):
+            return self.speed / other.speed
+        return statistics.median(a / b for a, b in zip(self.speeds, other.speeds, strict=True))
