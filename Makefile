@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cuda
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PFL_VENV ?= .venv-pfl
@@ -8,7 +9,7 @@ RIVALS := $(PFL_VENV)/.rivals-installed
 # The tests start many processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install run test test-long test-flower lint bench reproduce docs
+.PHONY: install run test test-long test-flower lint bench gpu-check reproduce docs
 
 install: $(READY)
 
@@ -49,6 +50,11 @@ $(RIVALS):
 # ONLY picks groups or rows, such as ONLY=models or ONLY="cnn lora". ONLY=--help lists them.
 bench: $(READY) $(RIVALS)
 	PFL_VENV=$(PFL_VENV) $(BIN)/python benchmarks/speed/bench.py $(ONLY)
+
+# DEVICE=cpu tries the check itself on a machine without a GPU. ONLY picks rows of the benchmark.
+gpu-check: $(READY)
+	$(BIN)/pytest tests/test_gpu.py --device=$(DEVICE) --durations 5
+	$(BIN)/python benchmarks/speed/bench.py --device=$(DEVICE) --skip=opacus $(or $(ONLY),models)
 
 # DATA is a folder with the public data sets that docs/ names. ONLY picks one reproduction.
 reproduce: $(READY)

@@ -15,6 +15,19 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=("cuda", "cpu"), help="where tests/test_gpu.py runs")
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError(
+            f"this check needs a GPU, and PyTorch {torch.__version__} finds none. Check the driver "
+            "with nvidia-smi, and that this build of PyTorch has CUDA. "
+            "`make gpu-check DEVICE=cpu` tries the check itself on the CPU."
+        )
+
+
 def pytest_make_parametrize_id(val, argname):
     # Gzipped bytes hold the time, and parallel workers must collect the same names.
     return argname if isinstance(val, bytes) else None

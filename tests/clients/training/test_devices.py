@@ -7,14 +7,12 @@ from itertools import combinations, product
 from unittest.mock import patch
 
 import contracts
-import numpy as np
 import pytest
-import recipes
 import torch
 from contracts import sound
-from kit import ROOT, SMALL, AwkwardModel, Tanh, assert_same_models, model_bytes
+from kit import SMALL, AwkwardModel, Tanh, assert_same_models
 from pretend_gpu import pretend_gpu, tensors_in
-from tiny_models import tiny
+from small_experiments import BUILT_IN, CPU_ONLY, files_for, shortened
 from torch import nn
 
 import fedlab
@@ -23,7 +21,6 @@ from fedlab.core import Model, Task
 from fedlab.core.transform import ORDER
 from fedlab.plugins import registry
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 long = pytest.mark.long
 
 TABLE = SMALL | {"rounds": 2, "data": SMALL["data"] | {"features": 16}, "clients": {"count": 7}}
@@ -32,43 +29,7 @@ DIGITS = "supervised", "clients.count=2", "train.steps=2", "data.test_fraction=0
 TWO = "clients={count=2, per_round=2}"
 BATCH_NORM = {"model": {"name": "resnet", "width": 2, "blocks": [1], "norm": "batch"}}
 
-EXPERIMENTS = (
-    {
-        "amsgrad": "train.epochs=1",
-        "burst-attention": "data.length=16 model.width=8 model.tile=8 model.layers=1 train.steps=1 "
-        "data.test_fraction=0.002 model.ring=1",  # other processes do not see the stand-in
-        "condensation": "rounds=1 clients.count=2 condense.networks=1 model.width=2 "
-        "learner.networks=1 learner.epochs=1",
-        "dag-marl": " ".join(contracts.TEAMS[1:]),
-        "fairret": " ".join(contracts.GROUPS[1:]),
-        "fedpop": "rounds=3 tune.members=3",
-        "fedprox-synthetic": "train.epochs=1 data.devices=10",
-        "gin": "data.graphs=40",
-        "graph-matching": "matching.generate.nodes=40",
-        "gwnn": "data.blocks=4",
-        "inco": "cka.clients=3",
-        "jorge": "data.rows=200 train.steps=3",
-        "layerdrop": "data.limit=40 model.blocks=[2] model.width=16",
-        "supervised-contrastive": "data.limit=40",
-        "flora": "data.rows=40 train.steps=1",
-        "pissa": "data.rows=40 train.steps=1 adapter.aggregate=svd",
-        "superpos-prompt": "data.rows=40 train.steps=1",
-        "tinytrain": "data.limit=16 clients.count=2 train.optimizer=sgd",
-        "linucb": "linucb.silos=3 linucb.batch=5 linucb.horizon=10",
-        "meta-stackelberg": "aggregator.pretrain.iterations=1 aggregator.adapt_every=1",
-        "mplug-video": " ".join(contracts.VIDEOS[1:]),
-        "niid-bench": "clients.count=2 train.epochs=1 model.channels=[2,2]",
-        "proteinssa": "teacher.rounds=1 data.proteins=24 model.width=8",
-        "reject-curves": "data.rows=200",
-        "smooth-ece": "data.test_rows=200",
-        "vertical": "train.batch_size=1000 split.generations=2",
-    }
-    | recipes.SMALL
-)
-"""What makes an experiment small, if two rounds do not."""
-CPU_ONLY = {"dmabo", "eigengame", "graph-matching", "linucb", "vertical"}
 SLOW = {"fedpop", "graph-matching", "meta-stackelberg", "vertical", "tinytrain", "mplug-video"}
-PRETRAINED = {"flora": "bert", "pissa": "bert", "superpos-prompt": "bert", "tinytrain": "timm"}
 
 MODELS = {
     "cnn": (TABLE, "data.features=64", "model={channels=[2, 2], hidden=[4]}"),
@@ -163,32 +124,9 @@ def check(run, on_gpu, tmp_path):
     return check
 
 
-def files_for(source, folder):
-    if source in [*PRETRAINED]:
-        return [{"model.id": tiny(PRETRAINED[source])}]
-    if source == "niid-bench":
-        images = np.random.default_rng(0).integers(256, size=(80, 28, 28), dtype="u1")
-        for name in ("train", "t10k"):
-            write_idx(folder / f"{name}-images-idx3-ubyte", images)
-            write_idx(folder / f"{name}-labels-idx1-ubyte", np.arange(80, dtype="u1") % 10)
-        return [{"data.path": str(folder)}]
-    if source in [*recipes.SMALL]:
-        return [{"data.path": str(recipes.write_recipe(source, folder / "data"))}]
-    return []
-
-
-def write_idx(file, array):
-    shape = np.array(array.shape, ">u4").tobytes()
-    file.write_bytes(bytes([0, 0, 8, array.ndim]) + shape + array.tobytes())
-
-
-BUILT_IN = {file.stem: file.stem for file in sorted((ROOT / "experiments").glob("*.toml"))}
-
-
 @pytest.mark.parametrize("name", cases(BUILT_IN))
 def test_an_experiment(check, name):
-    rounds = [] if name in ("graph-matching", "linucb") else ["rounds=2"]
-    check(name, *rounds, *EXPERIMENTS.get(name, "").split(), uses_gpu=name not in CPU_ONLY)
+    check(name, *shortened(name), uses_gpu=name not in CPU_ONLY)
 
 
 @pytest.mark.parametrize("name", contracts.names("model"))
@@ -387,15 +325,3 @@ def test_a_run_is_deterministic_and_then_restores_the_users_choice(run, monkeypa
 def test_asking_for_a_missing_gpu_is_a_clear_error(run):
     with pytest.raises(fedlab.InputError, match=r'device is "cuda", but .* device=auto'):
         run(SMALL, "device=cuda")
-
-
-@needs_gpu
-@pytest.mark.parametrize(
-    "change", ["strategy.name=scaffold", "model.name=cnn", "train.trainer=plain"]
-)
-def test_a_gpu_agrees_with_the_cpu_and_repeats(run, change):
-    first, second, cpu = (
-        run("supervised", "rounds=1", change, f"device={d}") for d in ("cuda", "cuda", "cpu")
-    )
-    assert model_bytes(first) == model_bytes(second)
-    assert_same_models(first, cpu, tolerance=1e-3)
