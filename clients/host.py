@@ -61,7 +61,8 @@ class Host:
             versions = call["versions"].get(client)
             return self.store.get(client, versions[0]) if versions and versions[0] else None
 
-        return Request(call["round"], call["clients"], call["payload"], call["each"], state_of)
+        asked = call["round"], call["clients"], call["payload"], call["each"]
+        return Request(*asked, state_of, call["versions"])
 
     def _serve_one(
         self, method: Callable[[Client], Update], request: Request, client: int, total: "_NodeSum"

@@ -2,7 +2,7 @@
 
 import errno
 import sqlite3
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -71,6 +71,26 @@ class DiskStore:
     def persist(self, accepted: Mapping[int, int]) -> None:
         self.commit()
 
+    def keep_only(self, checkpoints: Sequence[Mapping[int, int]]) -> None:
+        """Forget what none of these names. `put` would wait until the client next takes part."""
+        if not any(checkpoints):
+            return
+        # On a full disk the versions stay for now, which harms no checkpoint.
+        with suppress(sqlite3.OperationalError), self._database() as database:
+            stored = database.execute("SELECT client, version FROM states WHERE client >= 0")
+            stale = [
+                (client, version)
+                for client, version in stored
+                if all(named.get(client) != version for named in checkpoints)
+            ]
+            database.executemany("DELETE FROM states WHERE client = ? AND version = ?", stale)
+
+    def shrink(self) -> None:
+        """Give the room of forgotten versions back. Until then, new versions reuse it."""
+        if self.path.exists():
+            with suppress(sqlite3.OperationalError):
+                self._database().executescript("PRAGMA incremental_vacuum")
+
     def set_aside_if_damaged(self) -> None:
         """Move a file that SQLite cannot use out of the way, so that a replay can start."""
         if not self.path.exists():
@@ -89,10 +109,13 @@ class DiskStore:
     def _database(self) -> sqlite3.Connection:
         if self._connection is None:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            is_new = not self.path.exists()
             self._connection = sqlite3.connect(self.path, timeout=600, check_same_thread=False)
+            self._connection.execute("PRAGMA page_size = 16384")
+            if is_new:  # it writes to the file, and an existing one may be read-only
+                self._connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
             self._connection.executescript(
                 """
-                PRAGMA page_size = 16384;
                 PRAGMA secure_delete = OFF;
                 CREATE TABLE IF NOT EXISTS states (
                     client INTEGER, version INTEGER, part INTEGER, content BLOB,

@@ -143,9 +143,10 @@ def _simulate(
     with closing(DiskStore(job.folder.checkpoints)) as disk:
         disk.set_aside_if_damaged()
         store = BufferedStore(disk, job.experiment.state_memory_mb << 20)
-        job.persist_clients = store.persist
+        job.persist_clients, job.prune_clients = store.persist, disk.keep_only
         with engine(Nodes(job.experiment, workers, store, engine_app)) as grid:
             context = Context(
                 run_id=0, node_id=1, node_config={}, state=RecordDict(), run_config={}
             )
             server_app(lambda _: nullcontext(job))(grid, context)
+        disk.shrink()

@@ -38,6 +38,8 @@ class Job:
     engine: str = "flower"
     persist_clients: Callable[[Mapping[int, int]], None] = lambda versions: None
     """Runs before each checkpoint, for an engine whose client state is in memory."""
+    prune_clients: Callable[[Sequence[Mapping[int, int]]], None] = lambda checkpoints: None
+    """Runs after each checkpoint, with the versions of those that are kept."""
     sites: Sequence[str] = ()
     """On real machines: the names of the sites, in order of client."""
     origin: Origin | None = None

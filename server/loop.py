@@ -204,6 +204,7 @@ class Loop:
             checkpoint.save(now, self._folder.checkpoints)
             self._on_disk = [dict(now.versions), *self._on_disk][: checkpoint.KEPT]
             self._saved_round = now.round
+            self._job.prune_clients(self._on_disk)
             self._summarize("interrupted")
         ended, pause = time.perf_counter(), self._pause
         return ended + (pause and max(pause, (ended - started) / _MAX_CHECKPOINT_SHARE))

@@ -174,10 +174,11 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         statistics, apart = self._scorer.statistics if wanted else None, wanted == "apart"
         evaluator = Evaluator(self._learner, load, self._score, split, statistics, self._data.train)
         evaluator.function = self._own_scoring
-        if self._ends_with_one_model(request) and not apart:
-            if self.experiment.evaluation.pooled != "never":  # a later call will ask for them
-                evaluator.statistics = self._scorer.statistics
-            every = self._final_scores.of(evaluator, request, with_statistics=bool(wanted))
+        final = evaluator
+        if self.experiment.evaluation.pooled != "never":  # a later call will ask for them
+            final = replace(evaluator, statistics=self._scorer.statistics)
+        if not (apart or self._own_scoring) and self._is_final(final, request):
+            every = self._final_scores.of(final, request, with_statistics=bool(wanted))
         else:
             every = evaluator.run(request, apart)
         for found in every:
@@ -185,10 +186,16 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
                 self._share(found, apart)
             yield found
 
-    def _ends_with_one_model(self, request: Request) -> bool:
-        """Whether the rounds are over, and scores follow from the global model alone."""
-        is_own = self._learner.network.kept or self._learner.adapts or self._own_scoring
-        return request.round > self.experiment.rounds and not is_own
+    def _is_final(self, evaluator: Evaluator, request: Request) -> bool:
+        """Whether the call is one of those that end a run, which may score the same models."""
+        experiment, is_test = self.experiment, evaluator.split == "test"
+        if request.round > experiment.rounds:
+            return True
+        if is_test and request.round == experiment.rounds and not self._learner.adapts:
+            return True  # the last round's own evaluation
+        # A run that stops early shows it by asking for the statistics.
+        is_pooled = request.payload.get("statistics") and experiment.evaluation.pooled == "last"
+        return bool(is_test and is_pooled) or self._final_scores.holds(evaluator, request)
 
     def _has_rows(self, client: Client) -> bool:
         return bool(self._data.sizes(np.array([client.id]))[0])

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedlab.core import Penalty, Pool, Rows, Tensors
 from fedlab.core.network import Network
 
-from ..training.scoring import BLOCK_ROWS, blocks
+from ..training.scoring import BLOCK_ROWS, block_rows, blocks
 
 
 def penalty_sums(
@@ -21,7 +21,7 @@ def penalty_sums(
     def sums(rows: Rows) -> Mapping[str, Tensor]:
         return penalty.statistics(network(rows.inputs), rows)
 
-    return added(everyone, pool, sums, network.block_rows)
+    return added(everyone, pool, sums, block_rows(network, pool))
 
 
 def per_row(sums: Tensors, pool: Pool) -> Tensors:

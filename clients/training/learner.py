@@ -44,6 +44,7 @@ from ..failures import ChunkQueue
 from .batches import client_batches
 from .best_round import remembered
 from .choice import choose_trainer, note_slower, tried
+from .device import warn_of_emulation
 from .schedule import batch_width, step_counts
 from .scoring import row_sums
 from .stacks import stacked, unstacked
@@ -93,6 +94,7 @@ class Learner:
         self._trainer = choose_trainer(experiment, self.network, task, trial, node, penalized)
         self.network.move_to(choose_device(experiment.device))
         keep_freed_models([tensor.nbytes for tensor in self.network.initial.values()])
+        warn_of_emulation(experiment.train, self.network.device, node)
         self._train_in = experiment.train.by_round()
         y = self.network.initial.only(self.network.parameters)
         variables = self._strategy.client_variables(y) | self._trainer.client_variables(y)

@@ -13,6 +13,7 @@ from fedlab.core.network import Network
 from fedlab.core.scoring import Scores
 from fedlab.data.text.tokens import Tokens
 
+from .block_size import rows_that_fit, spans
 from .device import on_host
 
 BLOCK_ROWS = 1024
@@ -39,16 +40,22 @@ def blocks(pool: Pool, most: int, batch_size: int = 32) -> Iterator[slice | np.n
     if isinstance(inputs, Tokens):
         yield from inputs.blocks(pool.row_numbers(), min(batch_size or most, most))
         return
-    if pool.rows.collated:
-        step = batch_size or min(BLOCK_ROWS, most)
-    else:
+    if not pool.rows.collated:
         shape = inputs.shape[1:] if isinstance(inputs, Tensor) else ()
         values = math.prod(inputs.shape if isinstance(inputs, Examples) else shape)
-        step, sizes = min(BLOCK_ROWS, most, max(1, _BLOCK_VALUES // max(values, 1))), [sum(sizes)]
-    end = 0
+        yield from spans(sum(sizes), min(BLOCK_ROWS, most, max(1, _BLOCK_VALUES // max(values, 1))))
+        return
+    step, end = batch_size or min(BLOCK_ROWS, most), 0
     for size in sizes:
         first, end = end, end + size
         yield from (slice(start, min(start + step, end)) for start in range(first, end, step))
+
+
+def block_rows(network: Network, pool: Pool) -> int:
+    """The most rows of this pool that the network, in evaluation mode, should take at once."""
+    if pool.rows.collated:  # its blocks are its batches
+        return network.block_rows
+    return rows_that_fit(network, pool.rows.inputs, torch.from_numpy(pool.row_numbers()))
 
 
 @torch.no_grad()
@@ -72,7 +79,8 @@ def row_sums(
         by_client = np.bincount(place, values.double().cpu().numpy(), len(clients))
         sums[name] = sums.get(name, 0) + torch.from_numpy(by_client)
 
-    for block in blocks(pool, (models or network).block_rows, batch_size):
+    most = min(block_rows(network, pool), (models or network).block_rows)
+    for block in blocks(pool, most, batch_size):
         rows = pool.rows.on(network.device).take(numbers[block])
         place = places[block]
         outputs = models(rows.inputs, place) if models else network(rows.inputs)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from . import deploy, evaluate, export, inspect, match, new, partition, predict, studies, tune
+from .imports import lasting_imports
 from .options import Engine, Experiment, Out, Overrides, Workers
 from .status import exit_status
 
@@ -28,7 +29,8 @@ def run(
 ) -> None:
     """Run an experiment, or your own Flower app."""
     with exit_status():
-        from fedlab import runner
+        with lasting_imports():
+            from fedlab import runner
 
         runner.run(experiment, *overrides or (), engine=engine, workers=workers, out=out)
 
@@ -42,7 +44,8 @@ def resume(
 ) -> None:
     """Continue a run from its last checkpoint, or extend it."""
     with exit_status():
-        from fedlab import runner
+        with lasting_imports():
+            from fedlab import runner
 
         runner.resume(folder, *overrides or (), engine=engine, workers=workers)
 

@@ -320,6 +320,8 @@ class Request:
     each: Mapping[int, Tree]
     state_of: Callable[[int], Tree]
     """A client's last accepted state, or None. It must not be changed in place."""
+    versions: Mapping[int, list[int]] | None = None
+    """If known: for each client with a state, its version and then some earlier ones."""
 
 
 @dataclass

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fedlab.clients.training.block_size import rows_that_fit, spans
 from fedlab.core import InputError, SupervisedExperiment, suggest
 from fedlab.data.new_rows import read_column, read_inputs
 from fedlab.data.rows import select
@@ -47,7 +48,8 @@ class Trained(TrainedModel):
         """Those of the global model or of this client's, for all of `inputs` or for these rows."""
         self.load(client)
         rows = torch.arange(inputs.shape[0]) if rows is None else rows
-        blocks = rows.split(self.network.block_rows)
+        step = rows_that_fit(self.network, inputs, rows)
+        blocks = [rows[span] for span in spans(len(rows), step)] or [rows]
         return torch.cat([self.network(select(inputs, block)) for block in blocks])
 
     def encoded(self, client: str | int | None) -> EncodedModel:

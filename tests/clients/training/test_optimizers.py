@@ -74,6 +74,33 @@ def test_bf16_is_close_to_float32_and_keeps_float32_weights(run, change):
     assert_same_models(full, half, tolerance=3e-3)
 
 
+@pytest.mark.parametrize(
+    ("precision", "instructions", "warnings"),
+    [
+        ("bf16", {"avx512_f": True, "avx512_bf16": False}, 1),
+        ("bf16", {"avx512_f": True, "avx512_bf16": True}, 0),
+        ("bf16", {"neon": True, "bf16": True}, 0),
+        ("float32", {"avx2": True}, 0),
+    ],
+)
+def test_bf16_warns_once_on_a_cpu_that_emulates_it(
+    run, monkeypatch, precision, instructions, warnings
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: instructions, raising=False)
+    results = run(BOWL, "device=cpu", f"train.precision={precision}", workers=2)
+    notes = results.summary["notes"]
+    assert sum(note.startswith("Warning: this CPU has no bfloat16") for note in notes) == warnings
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_bf16_warns_under_a_pytorch_that_lists_no_capabilities(run, monkeypatch, has_bf16):
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    notes = run(BOWL, "device=cpu", "train.precision=bf16").summary["notes"]
+    assert any("bfloat16" in note for note in notes) != has_bf16
+
+
 @pytest.mark.parametrize(("name", "options"), [("Adam", {}), ("SGD", {"momentum": 0.9})])
 def test_a_kept_optimizer_goes_on_across_rounds_and_a_resume(run, name, options):
     w = torch.zeros(1, requires_grad=True)

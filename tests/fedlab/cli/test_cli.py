@@ -102,6 +102,15 @@ def test_help_and_import_do_not_load_torch():
     assert "resume" in result.stdout and "typer" in result.stderr and "torch" not in result.stderr
 
 
+def test_a_round_on_digits_imports_no_large_library_that_it_can_do_without(tmp_path):
+    run = "run", "supervised", "data.name=digits", "rounds=1"
+    result = call(sys.executable, "-X", "importtime", "-m", "fedlab", *run, cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    large = {"matplotlib", "numba", "pandas", "pyarrow", "ray", "sklearn", "sympy"}
+    large |= {"scipy.linalg", "scipy.special", "scipy.stats", "torch._dynamo"}
+    assert result.returncode == 0 and "torch.nn" in imported and not large & imported
+
+
 def test_a_terminal_gets_a_live_bar(tmp_path):
     ours, theirs = pty.openpty()
     command, output = [*FEDLAB, "run", "supervised", "rounds=5"], b""
