@@ -173,7 +173,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         load = self._data.test if split == "test" else self._data.validation
         statistics, apart = self._scorer.statistics if wanted else None, wanted == "apart"
         evaluator = Evaluator(self._learner, load, self._score, split, statistics, self._data.train)
-        evaluator.function = self._own_scoring
+        evaluator.function, evaluator.features = self._own_scoring, self._features
         final = evaluator
         if self.experiment.evaluation.pooled != "never":  # a later call will ask for them
             final = replace(evaluator, statistics=self._scorer.statistics)

@@ -15,6 +15,7 @@ from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request
 
 from ..failures import ChunkQueue
+from .features import FeatureCache
 from .learner import Learner
 from .loader import Loader, returned_metrics
 from .personal_batches import PersonalModels, chunk_size, clients_to_join
@@ -46,6 +47,7 @@ class Evaluator:
     skip_nan: bool = False
     function: UserFunction | None = None
     """The user's own scoring, which takes the place of `score` and `statistics`."""
+    features: FeatureCache | None = None
 
     def run(self, request: Request, apart: bool = False) -> Iterator[Scored | Dropped]:
         chunks = ChunkQueue(self._chunks(request.clients, apart))
@@ -108,7 +110,9 @@ class Evaluator:
                 own = self._own_sums(self.function, request, clients[0], pool)
             else:
                 models = self._own_models(request, clients) if prefix == f"{self.split}_" else None
-                own, tables[prefix] = row_sums(network, clients, pool, *asked, models)
+                cache = None if models else self.features
+                features = cache.for_scoring(self.split, clients, pool) if cache else None
+                own, tables[prefix] = row_sums(network, clients, pool, *asked, models, features)
             scores.sums |= {prefix + name: total for name, total in own.sums.items()}
             scores.counts |= {prefix + name: count for name, count in own.counts.items()}
         everything = [*scores.sums.values(), *tables.flat().values()]

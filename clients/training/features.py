@@ -18,7 +18,7 @@ from fedlab.core.network import Network
 from fedlab.data.text.tokens import TokenRows, Tokens
 
 from .schedule import step_counts
-from .scoring import blocks
+from .scoring import block_rows, blocks
 from .trial import ROWS, Trial, differ, mixes_rows
 
 BUDGET_BYTES = 256 << 20
@@ -43,7 +43,8 @@ class FeatureCache:
         return Pool.consecutive(Rows({FEATURES: torch.cat(features)}, targets), sizes)
 
     def for_scoring(self, split: str, clients: list[int], pool: Pool) -> Tensor | None:
-        return self.of((split, *clients), pool) if _is_fixed(pool.rows) else None
+        has_rows = _is_fixed(pool.rows) and pool.sizes.any()
+        return self.of((split, *clients), pool) if has_rows else None
 
     @torch.no_grad()
     def of(self, key: Hashable, pool: Pool) -> Tensor:
@@ -51,8 +52,8 @@ class FeatureCache:
         if key in self._held:
             return self._held[key]
         network, numbers = self._network, torch.from_numpy(pool.row_numbers())
-        order = [*blocks(pool, network.block_rows, self._train.batch_size)]
         network.module.eval()
+        order = [*blocks(pool, block_rows(network, pool), self._train.batch_size)]
         with _calls_of(self._head) as calls:
             for block in order:
                 network(pool.rows.on(network.device).take(numbers[block]).inputs)

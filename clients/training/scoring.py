@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedlab.core import Examples, Pool, Rows, Tensors
+from fedlab.core.calling import FEATURES
 from fedlab.core.network import Network
 from fedlab.core.scoring import Scores
 from fedlab.data.text.tokens import Tokens
@@ -68,8 +69,12 @@ def row_sums(
     skip_nan: bool = False,
     batch_size: int = 32,
     models: RowModels | None = None,
+    features: Tensor | None = None,
 ) -> tuple[Scores[Tensor], Tensors]:
-    """Each client's sums of the scores, and the statistics of all their rows together."""
+    """Each client's sums of the scores, and the statistics of all their rows together.
+
+    `features` are what the network's frozen body makes of each row.
+    """
     network.module.eval()
     numbers = torch.from_numpy(pool.row_numbers())
     places = np.repeat(np.arange(len(clients)), pool.sizes)
@@ -83,7 +88,10 @@ def row_sums(
     for block in blocks(pool, most, batch_size):
         rows = pool.rows.on(network.device).take(numbers[block])
         place = places[block]
-        outputs = models(rows.inputs, place) if models else network(rows.inputs)
+        if models:
+            outputs = models(rows.inputs, place)
+        else:
+            outputs = network(rows.inputs if features is None else {FEATURES: features[block]})
         for name, values in score(outputs, rows, np.array(clients)[place]).items():
             add(found.sums, name, place, values.nan_to_num() if skip_nan else values)
             if skip_nan:
