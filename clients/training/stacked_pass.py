@@ -151,6 +151,8 @@ class StackedPass(TorchFunctionMode):
             return args[0].reshape(*args[1:])
         if func is Tensor.contiguous:
             return args[0]
+        if func in (F.group_norm, F.instance_norm):  # which vmap runs only in the usual order
+            return func(self._on_stack(args[0], Tensor.contiguous), *args[1:], **kwargs)
         if func is F.max_pool2d and args[0].ndim == 4:
             return self._on_stack(args[0], partial(_pooled, options=args[1:], named=kwargs))
         return func(*args, **kwargs)

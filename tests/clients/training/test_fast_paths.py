@@ -241,9 +241,9 @@ def test_ghost_clipping_equals_clipping_row_by_row(as_plain, monkeypatch, model,
 
 
 class Normed(nn.Module):
-    def __init__(self, flatten="reshape"):
+    def __init__(self, flatten="reshape", dropout="Dropout2d"):
         super().__init__()
-        self.body = nn.Sequential(nn.Conv2d(1, 4, 1), nn.BatchNorm2d(4), nn.Dropout(0.2))
+        self.body = nn.Sequential(nn.Conv2d(1, 4, 1), nn.BatchNorm2d(4), getattr(nn, dropout)(0.2))
         self.head, self.flatten = nn.Linear(64, 3), flatten
         self.double()
 
@@ -257,8 +257,9 @@ def test_a_batchnorm_cnn_trains_with_its_channels_last(as_plain, name):
     assert "channels last" in as_plain(Normed, {"strategy.name": name})
 
 
-def test_a_model_that_needs_the_usual_order_keeps_it(as_plain):
-    assert "channels last" not in as_plain(Normed, "model.flatten=view")
+@pytest.mark.parametrize("change", ["model.flatten=view", "model.dropout=Dropout"])
+def test_a_model_that_needs_the_usual_order_keeps_it(as_plain, change):
+    assert "channels last" not in as_plain(Normed, change)
 
 
 class Probed(nn.Module):
