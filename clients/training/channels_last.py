@@ -68,4 +68,4 @@ def _convolutions(module: nn.Module) -> list[nn.Conv2d]:
 def _rearranged(_layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
     if len(inputs) != 1 or inputs[0].ndim != 4:
         return None
-    return (inputs[0].to(memory_format=torch.channels_last),)  # type: ignore[call-overload]
+    return (inputs[0].to(memory_format=torch.channels_last),)

@@ -58,7 +58,7 @@ class VmapGradients:
             lambda part: part.to(shares.device).unflatten(0, shares.shape),
             [part for part in columns if part is not None],
         )
-        arguments = [stacked.leaves, shares, *by_client]
+        arguments: list[Any] = [stacked.leaves, shares, *by_client]
         self._network.module.train()
         if is_alone:  # vmap would only slow a large model's convolutions
             losses = loss(*tree_map_only(Tensor, lambda stack: stack.squeeze(0), arguments))[None]

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn.grad import conv2d_weight
 from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
 
@@ -134,7 +135,7 @@ class StackedPass(TorchFunctionMode):
             slope = slope.unflatten(0, (clients, -1)).to(weight.dtype)
             sides = (t.transpose(0, 1).flatten(1, 2).contiguous() for t in (maps.to(slope), slope))
             shape = [clients * weight.shape[1], *weight.shape[2:]]
-            kernels = torch.nn.grad.conv2d_weight(next(sides), shape, next(sides), **grouped)
+            kernels = conv2d_weight(next(sides), shape, next(sides), **grouped)
             found: dict[str, Gradient] = {layer.weight: kernels.view(weight.shape)}
             if layer.bias:
                 found[layer.bias] = slope.sum((1, 3, 4))
@@ -170,7 +171,7 @@ class _OutOfVmap(torch.autograd.Function):
         pass
 
     @staticmethod
-    def vmap(  # type: ignore[override]
+    def vmap(
         info: Any, in_dims: Sequence[int], signal: Tensor, function: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, int]:
         return function(signal.movedim(in_dims[0], 0)), 0
@@ -211,4 +212,4 @@ def _tracked(inputs: Tensor) -> Tensor:
 
 
 def _channels_last(maps: Tensor) -> Tensor:
-    return maps.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return maps.to(memory_format=torch.channels_last)
