@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from kit import SMALL
+from kit import ROOT, SMALL
 from safetensors.torch import save_file
 from sites import scaffold, write_tables
 from torch import nn
@@ -63,7 +63,8 @@ def frozen(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 4).requires_grad_(False), nn.Linear(4, outputs))
 
 
-def test_sites_get_even_frozen_weights_from_the_server(run, sites, tmp_path):
+def test_sites_get_even_frozen_weights_from_the_server(run, sites, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)  # where a site looks for the run's code
     weights = frozen(5, 2).state_dict()
     save_file(weights, path := tmp_path / "start.safetensors")
     settings = scaffold(sites.data) | {"model": {"name": frozen, "weights": str(path)}}
