@@ -3,7 +3,7 @@
 import hashlib
 import ssl
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +17,7 @@ from flwr.common.serde import user_config_to_proto
 from flwr.proto import control_pb2, fab_pb2, fleet_pb2, node_pb2, run_pb2, runtime_pb2
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.fleet_http_client import FleetHttpClient
@@ -41,6 +42,7 @@ def run_supernode(sleep: Callable[[float], None]) -> None:
 
     start_client_internal.time = SimpleNamespace(sleep=sleep)  # type: ignore[assignment]
     start_client_internal.pull_objects = giving_up(start_client_internal.pull_objects)
+    start_client_internal._init_connection = going_on(start_client_internal._init_connection)
     flower_supernode()
 
 
@@ -58,6 +60,29 @@ def giving_up(pull: Callable[..., Any]) -> Callable[..., Any]:
             raise RuntimeError("its run has been stopped") from None
 
     return pull_or_fail
+
+
+def going_on(connect: Callable[..., Any]) -> Callable[..., Any]:
+    """A SuperNode's connection, without two errors after which Flower leaves a reply unsent."""
+    from flwr.supernode.start_client_internal import RunNotRunningException
+
+    @contextmanager
+    def connection(**options: Any) -> Iterator[tuple[Any, ...]]:
+        with connect(**options) as (*others, push_object, confirm_received):
+
+            def push(*arguments: Any) -> None:
+                # A SuperLink that stored a part, and died before it said so, refuses the repeat.
+                with suppress(ObjectPushError):
+                    push_object(*arguments)
+
+            def confirm(*arguments: Any) -> None:
+                # The worker answers anyway. Left behind, that would hold up every later reply.
+                with suppress(RunNotRunningException):
+                    confirm_received(*arguments)
+
+            yield *others, push, confirm
+
+    return connection
 
 
 def _connect(client: Any, address: Address, authority: Path, *interceptors: Any) -> Any:

@@ -107,11 +107,11 @@ def test_a_killed_machine_stops_a_run_that_needs_it_and_the_run_resumes(federati
 
 
 def test_a_run_outlives_its_superlink(federation, undisturbed):
-    trial = Trial(federation, "superlink", quorum=3)
+    trial = Trial(federation, "superlink", quorum=3, deadline_seconds=30)
     federation.wait(lambda: all(federation.sent(name)[-1]["round"] == 3 for name in NAMES[:2]))
     federation.kill(federation.process("server", "SuperLink"))
     trial.open_the_gate()
-    if trial.command.wait(PATIENCE_S):  # a reply that was on its way through is lost
+    if trial.command.wait(PATIENCE_S):  # a reply on its way can be lost, until the deadline
         trial.resume()
     assert_same_models(trial.finishes(), undisturbed, 1e-6)
 

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import zipfile
+from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -147,3 +148,31 @@ def test_a_request_of_a_stopped_run_fails_in_the_way_that_flower_cleans_up_after
     assert pull(["a"], pull_object_fn=str.encode) == {"a": b"a"}
     with pytest.raises(RuntimeError, match="has been stopped"):
         pull(["a"], pull_object_fn=stopped)
+
+
+def test_a_node_goes_on_after_a_repeated_upload_and_a_stop_just_after_a_request():
+    from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
+    from flwr.supernode import start_client_internal as node
+
+    from fedlab.deploy.flower import going_on
+
+    stored, confirmed = [], []
+
+    def push_object(run, session, name, content):
+        if name in stored:
+            raise ObjectPushError(name, run, session)
+        stored.append(name)
+
+    def confirm(run, message):
+        confirmed.append(message)
+        raise node.RunNotRunningException
+
+    with going_on(lambda: nullcontext(("node", push_object, confirm)))() as calls:
+        for name in "aab":
+            calls[-2](1, "session", name, b"")
+        calls[-1](1, "request")
+    assert (calls[0], stored, confirmed) == ("node", ["a", "b"], ["request"])
+    assert re.search(
+        r"push_object,\s+confirm_message_received,\s+\) = conn",
+        inspect.getsource(node.start_client_internal),
+    )
