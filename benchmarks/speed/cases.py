@@ -132,6 +132,7 @@ MODELS = {
         Arrays(PHOTO, 32),
         rounds=4,
         batch_size=16,
+        lr=0.001,  # at 0.01, BatchNorm makes rounding grow to 2% of the way in these few rounds
     ),
     "resnet-18": Case("ResNet-18 with GroupNorm", {"name": "resnet"}, None, Arrays(PHOTO, 10), 3),
     "lstm": Case("Character LSTM", {"name": "lstm"}, None, Play(20), rounds=4, lr=0.5),

@@ -10,6 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from work import Work
 
+from fedlab.clients.training.products import linear
+
 
 def update_seconds(work: Work) -> float:
     return update_flops(work) / matrix_rate(work.device)
@@ -33,14 +35,14 @@ def update_flops(work: Work) -> float:
 
 @cache
 def matrix_rate(device: str) -> float:
-    """FLOPs per second in float32: the best of many square products."""
+    """FLOPs per second in float32: the best of many square products, by either library."""
     on_gpu = device == "cuda"
     clock, best = time.perf_counter if on_gpu else time.process_time, 0.0
     for side in (4096, 8192) if on_gpu else (384, 768, 1152):
-        a, b, product = torch.randn(3, side, side, device=device)
-        for _ in range(10):
+        a, b = torch.randn(2, side, side, device=device)
+        for multiply in (torch.mm, linear) * 10:
             started = clock()
-            torch.mm(a, b, out=product)
+            multiply(a, b)
             if on_gpu:
                 torch.cuda.synchronize()
             best = max(best, 2 * side**3 / (clock() - started))

@@ -23,6 +23,7 @@ def against_rival(table: Table, case: Case, device: str) -> None:
     else:
         apart = distance(work, ours.weights, theirs.weights)
     least = limit.update_seconds(work)
+    share = ours.speed * least  # past 1 where fedlab leaves the loop's FLOPs out
     table.row(
         {
             "Model": case.title,
@@ -30,7 +31,7 @@ def against_rival(table: Table, case: Case, device: str) -> None:
             "fedlab": speed(ours.speed),
             "Loop": speed(theirs.speed),
             "Ratio": f"**{ours.ratio_to(theirs):.2f}**",
-            "Share of the limit": f"{ours.speed * least:.1%} / {theirs.speed * least:.1%}",
+            "Share of the limit": f"{f'{share:.0%}' if share < 1 else '–'} / {theirs.speed * least:.0%}",
             "Distance": table.checked(case.title, apart),
             "Peak MB": f"{ours.peak_mb:,.0f}",
         }

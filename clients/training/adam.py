@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from itertools import groupby
 
 import torch
-from torch.optim.adam import adam
 
-from fedlab.core import LocalRun, Tensors, Train
+from fedlab.core import LocalRun, Train
 from fedlab.core.local_run import Descent
 from fedlab.core.stacked import Gradient
 
@@ -23,38 +22,35 @@ def is_adam(train: Train) -> bool:
 
 
 class AdamTrainer(BatchedTrainer):
-    _copies = 4  # the weights, the gradient and two moments
+    _copies = 2  # it is four, but a step's many small calls cost more than leaving the cache
 
     def _fuses(self, local: LocalRun, descent: Descent) -> bool:
         return False
 
     def _start(self, local: LocalRun) -> None:
         local.scratch[_MEAN], local.scratch[_SQUARE] = local.y.zeros_like(), local.y.zeros_like()
-        self._taken = 0  # the same for all clients that still train
+        self._taken = torch.zeros_like(local.steps[0])  # the same for all clients that still train
 
     def _step(self, gradients: Mapping[str, Gradient], local: LocalRun, descent: Descent) -> None:
         g, train = self._direction(gradients, local, descent), local.train
         options: dict = _DEFAULTS | (train.options or {})
-        g = Tensors({name: g[name].expand_as(local.y[name]).contiguous() for name in descent.moved})
-        for factor, names in groupby(descent.moved, self._rate_factors.__getitem__):
-            own = g.only(names)
-            stacks = local.y, own, local.scratch[_MEAN], local.scratch[_SQUARE]
-            weights, slopes, means, squares = ([stack[name] for name in own] for stack in stacks)
-            adam(
-                weights,
-                slopes,
-                means,
-                squares,
+        # torch.optim's wrapper around these kernels takes as long as a small model's step.
+        update = torch._fused_adamw_ if train.optimizer == "adamw" else torch._fused_adam_
+        self._taken += 1
+        for factor, group in groupby(descent.moved, self._rate_factors.__getitem__):
+            names = [*group]
+            update(
+                [local.y[name] for name in names],
+                [g[name].expand_as(local.y[name]).contiguous() for name in names],
+                [local.scratch[_MEAN][name] for name in names],
+                [local.scratch[_SQUARE][name] for name in names],
                 [],
-                [*torch.full_like(local.steps[0], self._taken).repeat(len(own))],
-                fused=True,
-                decoupled_weight_decay=train.optimizer == "adamw",
-                amsgrad=False,
+                [self._taken] * len(names),
+                lr=factor * train.lr,
                 beta1=options["betas"][0],
                 beta2=options["betas"][1],
-                lr=factor * train.lr,
                 weight_decay=train.weight_decay,
                 eps=options["eps"],
+                amsgrad=False,
                 maximize=False,
             )
-        self._taken += 1

@@ -29,7 +29,7 @@ _VELOCITY = "trainer.velocity"
 
 class BatchedTrainer(Trainer):
     _copies = 1
-    """How many tensors of a weight's size a step goes through."""
+    """How many tensors of a weight's size count towards a chunk's bytes."""
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """Picks the trainer by a rule, never by a timing, so that a run repeats bit for bit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 from torch import nn
@@ -100,24 +100,24 @@ def _stacked_trainer(
     experiment: LearningExperiment, network: Network, task: Task, trial: Trial, node: Node
 ) -> Trainer | str:
     """Or else the reason why there is none."""
-    own, suits_low_rank = own_stacked_gradients(network, task), _suits_low_rank(experiment, network)
-    if own and not (is_users(experiment.model) or is_users(task)):  # our own tests have tried it
-        layers = _layers(network, trial) if suits_low_rank else []
-        by_layer = VmapGradients(network, task, layers)
-    elif own:
-        if obstacle := stacking_obstacle(experiment, network, task, own, trial, node):
-            return obstacle
-        by_layer = VmapGradients(network, task)
-    else:
+    gradients = own_stacked_gradients(network, task)
+    suits_low_rank = _suits_low_rank(experiment, network)
+    layers: Sequence[Layer] = []
+    if gradients is None:
         found = _vmap_gradients(experiment, network, task, trial, node)
         if isinstance(found, str):
             return found
-        by_layer = found
-    parts = experiment, network, own or by_layer, row_bytes(network, trial.batch().inputs)
+        gradients, layers = found, found.layers
+    elif is_users(experiment.model) or is_users(task):  # our own tests have tried the others
+        if obstacle := stacking_obstacle(experiment, network, task, gradients, trial, node):
+            return obstacle
+    elif suits_low_rank:
+        layers = _layers(network, trial)
+    parts = experiment, network, gradients, row_bytes(network, trial.batch().inputs)
     if is_adam(experiment.train):
         return AdamTrainer(*parts)
     if suits_low_rank:
-        return LowRankTrainer(*parts, by_layer, bool(transforms_of(experiment)))
+        return LowRankTrainer(*parts, layers, bool(transforms_of(experiment)))
     return BatchedTrainer(*parts)
 
 

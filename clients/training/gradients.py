@@ -1,5 +1,6 @@
 """The gradients of a stack of clients: a module's own, or by `torch.func.vmap`."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -63,7 +64,9 @@ class VmapGradients:
         if is_alone:  # vmap would only slow a large model's convolutions
             losses = loss(*tree_map_only(Tensor, lambda stack: stack.squeeze(0), arguments))[None]
         else:
-            losses = vmap(loss, randomness="error")(*arguments)
+            with warnings.catch_warnings():  # that vmap takes attention or an LSTM client by client
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                losses = vmap(loss, randomness="error")(*arguments)
         found = _distinct(stacked.gradients(losses.sum()))
         for name, stack in y.items():
             if name not in found and isinstance(stack, Tensor):

@@ -8,7 +8,7 @@ so the coefficients c can stand in for it. W₀ is (1, 0, 0, …), and a gradien
 The optimizer and a linear strategy work on them as they would on the weights.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
 import torch
@@ -16,12 +16,14 @@ from torch import Tensor
 
 from fedlab.core import LearningExperiment, Rows, Tensors, Update
 from fedlab.core.network import Network
-from fedlab.core.stacked import Outer
+from fedlab.core.stacked import Implicit, Outer
 from fedlab.protocol.updates import StackedUpdates
 
 from .batched import BatchedTrainer
 from .dropout import Masks
-from .gradients import GradientsAndLosses, StackedGradients, VmapGradients
+from .gradients import GradientsAndLosses, StackedGradients
+from .layers import Layer
+from .products import linear
 from .trainer import Chunk
 
 MARGIN = 0.75
@@ -37,41 +39,57 @@ class Basis:
 
     def __init__(self, start: Tensor, clients: int, steps: int, vectors: int) -> None:
         self._start, self._vectors, self._taken = start, vectors, 0
-        self._inputs = start.new_zeros(clients, steps * vectors, start.shape[1])
-        self._slopes = start.new_zeros(clients, steps * vectors, start.shape[0])
+        self._inputs = start.new_empty(clients, steps * vectors, start.shape[1])
+        self._slopes = start.new_empty(clients, steps * vectors, start.shape[0])
         self.origin = self._unit(1, 0)[0]
 
-    def product(self, coefficients: Tensor, inputs: Tensor) -> Tensor:
-        """Each client's `inputs` times its weight. One product with W₀ serves them all."""
-        outputs = inputs @ self._start.T
-        if (coefficients[:, 0] != 1).any():  # by weight decay
-            outputs = outputs * coefficients[:, :1, None]
-        if not self._taken:
-            return outputs
-        past = slice(len(inputs)), slice(self._taken * self._vectors)
-        overlaps = torch.bmm(inputs, self._inputs[past].mT) * self._by_vector(coefficients)[past].mT
-        return torch.baddbmm(outputs, overlaps, self._slopes[past])
+    def weights(self, coefficients: Tensor) -> Implicit:
+        """Each client's. One product with W₀ serves them all."""
+        past = slice(len(coefficients)), self._filled
+        inputs, slopes, factors = (
+            self._inputs[past],
+            self._slopes[past],
+            self._by_vector(coefficients),
+        )
+        is_decayed = bool((coefficients[:, 0] != 1).any())
+
+        def product(start: Tensor, near: Tensor, far: Tensor, vectors: Tensor) -> Tensor:
+            outputs = linear(vectors, start)
+            if is_decayed:
+                outputs = outputs * coefficients[:, :1, None]
+            if not near.numel():
+                return outputs
+            overlaps = torch.bmm(vectors, near.mT) * factors.mT
+            return torch.baddbmm(outputs, overlaps, far)
+
+        return Implicit(
+            partial(product, self._start, inputs, slopes),
+            partial(product, self._start.T, slopes, inputs),
+        )
 
     def add(self, gradient: Outer | None, clients: int) -> Tensor:
         """Take a step's gradient in, and return its coefficients."""
+        own = slice(self._taken * self._vectors, (self._taken + 1) * self._vectors)
         if gradient:
-            own = slice(self._taken * self._vectors, (self._taken + 1) * self._vectors)
             self._inputs[:clients, own], self._slopes[:clients, own] = gradient.right, gradient.left
+        if (moved := clients if gradient else 0) < len(self._inputs):
+            self._inputs[moved:, own], self._slopes[moved:, own] = 0, 0
         self._taken += 1
         return self._unit(clients, self._taken)
 
     def sum(self, coefficients: Tensor, places: slice = slice(None)) -> Tensor:
         """The sum of the weights of the clients at these places, in one product."""
-        own = coefficients[places]
-        slopes = self._slopes[places] * self._by_vector(own)
-        total = slopes.flatten(0, 1).T @ self._inputs[places].flatten(0, 1)
+        own, past = coefficients[places], (places, self._filled)
+        slopes = self._slopes[past] * self._by_vector(own)
+        total = linear(slopes.flatten(0, 1).T, self._inputs[past].flatten(0, 1).T)
         if of_start := own[:, 0].sum().item():
             total.add_(self._start, alpha=of_start)
         return total
 
     def formed(self, coefficients: Tensor) -> Tensor:
         """Each client's weight."""
-        stack = torch.bmm((self._slopes * self._by_vector(coefficients)).mT, self._inputs)
+        slopes = self._slopes[:, self._filled] * self._by_vector(coefficients)
+        stack = torch.bmm(slopes.mT, self._inputs[:, self._filled])
         if coefficients[:, 0].any():
             stack.addcmul_(self._start, coefficients[:, :1, None])
         return stack
@@ -79,8 +97,13 @@ class Basis:
     def outline(self, clients: int) -> Tensor:
         return self._start.expand(clients, -1, -1)
 
+    @property
+    def _filled(self) -> slice:
+        return slice(self._taken * self._vectors)
+
     def _by_vector(self, coefficients: Tensor) -> Tensor:
-        return coefficients[:, 1:, None].expand(-1, -1, self._vectors).flatten(1)[..., None]
+        by_step = coefficients[:, 1 : 1 + self._taken, None]
+        return by_step.expand(-1, -1, self._vectors).flatten(1)[..., None]
 
     def _unit(self, clients: int, place: int) -> Tensor:
         unit = self._start.new_zeros(clients, 1 + self._inputs.shape[1] // self._vectors)
@@ -132,14 +155,15 @@ class LowRankTrainer(BatchedTrainer):
         network: Network,
         gradients: StackedGradients,
         row_bytes: int,
-        by_layer: VmapGradients,
+        layers: Sequence[Layer],
         is_transformed: bool,
     ) -> None:
+        """`gradients` must take `Implicit` weights for the linear ones among `layers`."""
         super().__init__(experiment, network, gradients, row_bytes)
-        self._by_layer, self._is_transformed = by_layer, is_transformed
+        self._is_transformed = is_transformed
         self._vectors = {
             layer.weight: layer.vectors
-            for layer in by_layer.layers
+            for layer in layers
             if layer.vectors and layer.weight not in network.kept
         }
 
@@ -172,10 +196,8 @@ class LowRankTrainer(BatchedTrainer):
     def _gradients_in(
         self, chunk: Chunk, y: Tensors, batch: Rows, shares: Tensor, masks: Masks
     ) -> GradientsAndLosses:
-        if not chunk.bases:
-            return super()._gradients_in(chunk, y, batch, shares, masks)
-        products = {name: partial(basis.product, y[name]) for name, basis in chunk.bases.items()}
-        found, losses = self._by_layer(y | products, batch, shares, masks)
+        implicit = {name: basis.weights(y[name]) for name, basis in chunk.bases.items()}
+        found, losses = self._gradients(Tensors(y | implicit), batch, shares, masks)
         coded = {name: one.add(found.get(name), len(shares)) for name, one in chunk.bases.items()}
         return {**found, **coded}, losses
 

@@ -11,16 +11,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.grad import conv2d_weight
 from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
 
-from fedlab.core.stacked import Gradient, Outer
+from fedlab.core.stacked import Gradient, Implicit, Outer
 
 from .dropout import DROPS_CHANNELS, Masks
 from .layers import Layer, weights_read
+from .products import linear
 
 
 @dataclass
@@ -41,7 +42,7 @@ class StackedPass(TorchFunctionMode):
     ) -> None:
         """`layers` are by weight, and `names` has the ids of the module's own tensors for them.
 
-        In `y`, a function from each client's vectors to their products may stand for a weight.
+        In `y`, the weight of a linear layer may be `Implicit`.
         """
         self._layers, self._names, self._y = layers, names, y
         self._shares, self._masks = shares, masks
@@ -83,6 +84,8 @@ class StackedPass(TorchFunctionMode):
                 return self._on_stack(args[0], partial(self._linear, layer))
             options = _convolution_options(*args, **kwargs)
             return self._on_stack(args[0], partial(self._convolution, layer, options))
+        if func is F.linear and not kwargs and all(map(_is_frozen, args[1:])):
+            return linear(*args)
         if func in DROPS_CHANNELS and kwargs["training"] and 0 < kwargs["p"] < 1:
             draw = partial(self._masks.draw, shares=self._shares, rate=kwargs["p"])
             masks = self._on_stack(args[0], partial(draw, channels=DROPS_CHANNELS[func]))
@@ -99,10 +102,10 @@ class StackedPass(TorchFunctionMode):
     def _linear(self, layer: Layer, signal: Tensor) -> Tensor:
         weight, bias = self._y[layer.weight], self._y[layer.bias] if layer.bias else None
         inputs = _tracked(signal.reshape(len(signal), -1, signal.shape[-1]))
-        if not isinstance(weight, Tensor):
-            outputs = weight(inputs)
+        if isinstance(weight, Implicit):
+            outputs = weight.forward(inputs)
         elif _is_shared(weight):
-            outputs = inputs.flatten(0, 1) @ weight[0].T
+            outputs = linear(inputs.flatten(0, 1), weight[0])
         else:
             outputs = torch.bmm(inputs, weight.mT)
 
@@ -200,6 +203,10 @@ def _convolution_options(
         padding = [gap * (side // 2) for gap, side in spans]
     padding = 0 if padding == "valid" else padding
     return {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+
+
+def _is_frozen(weight: Tensor | None) -> bool:
+    return weight is None or (isinstance(weight, nn.Parameter) and not weight.requires_grad)
 
 
 def _is_shared(stack: Tensor) -> bool:

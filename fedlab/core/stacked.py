@@ -44,6 +44,16 @@ class Scattered:
         return gradient
 
 
+@dataclass
+class Implicit:
+    """Stands for a stack of a linear layer's weights W that is never formed."""
+
+    forward: Callable[[Tensor], Tensor]
+    """Each client's inputs times Wᵀ."""
+    backward: Callable[[Tensor], Tensor]
+    """Each client's slopes times W."""
+
+
 Gradient = Tensor | Outer | Scattered
 Backward = Callable[[Tensor], Mapping[str, Gradient]]
 

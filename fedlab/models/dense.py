@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from fedlab.core import Model, Rows, Tensors, dense
-from fedlab.core.stacked import Backward, Gradient, Outer, Scattered
+from fedlab.core.stacked import Backward, Gradient, Implicit, Outer, Scattered
 
 Width = Annotated[int, Field(ge=1, le=1 << 16)]
 
@@ -103,8 +103,7 @@ def linear_layers(
     inputs: list[Tensor] = []
     for layer in layers:
         inputs.append(signal.relu_() if inputs else signal)
-        bias, weight = weights[f"{layer}bias"], weights[f"{layer}weight"]
-        signal = torch.baddbmm(bias[:, None], signal, weight.mT)
+        signal = _through(weights[f"{layer}weight"], weights[f"{layer}bias"], signal)
     outputs = signal.view(len(batch), -1).float()
 
     def backward(slope: Tensor) -> dict[str, Gradient]:
@@ -116,13 +115,23 @@ def linear_layers(
             gradients[f"{layer}weight"] = Outer(slope, fed)
             gradients[f"{layer}bias"] = slope.sum(1, dtype=torch.float32)
             if layer != layers[0]:
-                slope = torch.bmm(slope, weights[f"{layer}weight"])
+                slope = _back_through(weights[f"{layer}weight"], slope)
                 slope = _relu_backward(slope, fed, 0, grad_input=slope)
             elif before is not None:
-                gradients |= before(torch.bmm(slope, weights[f"{layer}weight"]))
+                gradients |= before(_back_through(weights[f"{layer}weight"], slope))
         return gradients
 
     return batch.pick(outputs), backward
+
+
+def _through(weight: Tensor | Implicit, bias: Tensor, signal: Tensor) -> Tensor:
+    if isinstance(weight, Implicit):
+        return weight.forward(signal).add_(bias[:, None])
+    return torch.baddbmm(bias[:, None], signal, weight.mT)
+
+
+def _back_through(weight: Tensor | Implicit, slope: Tensor) -> Tensor:
+    return weight.backward(slope) if isinstance(weight, Implicit) else torch.bmm(slope, weight)
 
 
 def _one_output_each(

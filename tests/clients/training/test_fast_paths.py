@@ -51,7 +51,7 @@ def taken(monkeypatch):
     """How often each path was entered."""
     counts = Counter()
     watched = {
-        "low rank": (Basis, "product"),
+        "low rank": (Basis, "weights"),
         "formed": (Basis, "formed"),
         "masks": (Masks, "draw"),
         "linear": (StackedPass, "_linear"),
