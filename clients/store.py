@@ -75,7 +75,7 @@ class DiskStore:
         """Move a file that SQLite cannot use out of the way, so that a replay can start."""
         if not self.path.exists():
             return
-        with suppress(sqlite3.DatabaseError):
+        with suppress(sqlite3.DatabaseError, UnicodeDecodeError):  # its message quotes the damage
             if self._database().execute("PRAGMA quick_check").fetchall() == [("ok",)]:
                 return
         self.close()

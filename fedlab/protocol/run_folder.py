@@ -253,6 +253,8 @@ def _require_access(path: Path, is_folder: bool) -> None:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader, or a crash, sees the old content or the new, never a part."""
+    if path.is_dir():
+        raise InputError(f"{path} should be a file. Move it away.")
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -28,7 +29,7 @@ class Update:
 
     def fault(self, shapes: Shapes | None) -> str | None:
         """Why this update must not count, if there is a reason."""
-        if not 0 <= self.weight < math.inf:
+        if not 0 <= self.weight <= sys.float_info.max:  # an integer can be larger, and yet finite
             return f"its weight is {self.weight}"
         for name, number in self.metrics.items():
             if not math.isfinite(number):

@@ -255,7 +255,9 @@ class LearningServer(ServerHalf[L]):
     ) -> LearningState:
         x = state["model"].only(self.network.shared_parameters)
         optimizer = Groups.from_flat(state["optimizer"])
-        model = Tensors(self.experiment.server_optimizer.step(x, delta, optimizer))
+        stepped = self.experiment.server_optimizer.step(x, delta, optimizer)
+        # A node's reply in another type must not change the model's.
+        model = Tensors({name: tensor.to(x[name].dtype) for name, tensor in stepped.items()})
         if not all(map(is_finite, model.values())):
             raise Diverged(
                 f"Round {round}: the model diverged. "

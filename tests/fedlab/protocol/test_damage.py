@@ -74,7 +74,8 @@ def test_a_policy_loads_whole_or_not_at_all(run, kind):
             assert (fedlab.load_policy(folder, seed=0).probabilities(context) == expected).all()
         except fedlab.InputError:
             refused.add(file.stem)
-    assert refused == {"config", "model", "policy", "schema", "summary"}
+    whole_lines = {"config"} if kind == "cut" else set()  # they can still be a valid experiment
+    assert refused | whole_lines == {"config", "model", "policy", "schema", "summary"}
 
 
 @pytest.mark.parametrize("name", ["summary.json", "metrics.jsonl", "times.jsonl"])

@@ -13,6 +13,7 @@ import fedlab
 from fedlab.base.codec import pack, unpack
 from fedlab.core import Tensors
 from fedlab.protocol import checkpoint, wire
+from fedlab.protocol.updates import StackedUpdates
 from fedlab.server.engines.local import LocalGrid
 
 ODD = [None, True, -1, 0, 1.0, 7, 10**400, math.nan, math.inf, "", "x", b"x", [], [[]], {}, {1: 2}]
@@ -51,12 +52,13 @@ def test_the_codec_gives_a_tree_or_a_value_error(count):
     for attempt in range(count):
         head = mutated(content[8:end], rng)
         framed = len(head).to_bytes(8, "little") + head + content[end:]
+        given = framed if attempt % 4 else mutated(content, rng)
         try:
-            tree = unpack(framed if attempt % 4 else mutated(content, rng))
+            tree = unpack(given)
         except ValueError:
             refused += 1
         else:
-            assert len(pack(tree)) < 2 * len(content)
+            assert len(pack(tree)) < 2 * max(len(content), len(given))
     assert count / 2 < refused < count
 
 
@@ -97,3 +99,15 @@ def test_a_spoilt_reply_costs_at_most_the_clients_of_its_node(run, monkeypatch, 
         )
         notes += results.summary["notes"]
     assert any("dropped" in note for note in notes)
+
+
+def test_a_reply_in_float64_leaves_the_model_in_float32(run, monkeypatch):
+    expected, exact = run(SMALL).state_dict(), StackedUpdates.total
+
+    def widened(stack):
+        update = exact(stack)
+        update.values = update.values.map(torch.Tensor.double)
+        return update
+
+    monkeypatch.setattr(StackedUpdates, "total", widened)
+    torch.testing.assert_close(run(SMALL).state_dict(), expected)
