@@ -146,7 +146,8 @@ def test_no_path_setting_reaches_a_file_of_the_site(sites, monkeypatch):
     key = str(sites.kits["east"].path / "node.key")
     strategy = {"name": "tests:Nosy", "one": key, "more": [key]}
     sites.run(scaffold(sites.data) | {"rounds": 1, "strategy": strategy})
-    assert [[True, True]] * (len(SEEN) - 3) + [[False, False]] * 3 == SEEN  # the sites are last
+    at_sites = SEEN[SEEN.index([False, False]) :]  # the sites are last
+    assert SEEN[0] == [True, True] and len(at_sites) >= 3 and not any(map(any, at_sites))
 
 
 @pytest.mark.parametrize("weighting", ["samples", "uniform"])

@@ -98,7 +98,7 @@ class Centring(nn.Linear):
 
 class Noisy(nn.Linear):
     def forward(self, x):
-        return super().forward(nn.functional.dropout(x, 0.3, self.training))
+        return super().forward(x + torch.randn_like(x) * self.training)
 
 
 class Counting(nn.Linear):

@@ -246,7 +246,7 @@ def test_no_network_and_a_missing_extra_are_told(run, tmp_path, monkeypatch):
         run(experiment)
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(InputError, match=r"package peft\. Install fedlab.s extra hf"):
-        run(alone(tmp_path))
+        run(alone(tmp_path), "seed=404")  # the process may still hold another test's adapter
 
 
 def test_no_kernels_come_from_the_hub(tmp_path, monkeypatch):
