@@ -97,7 +97,10 @@ class NodeNetwork:
             for node, body in bodies.items()
         ]
         replies = {r.metadata.src_node_id: r for r in self._grid.send_and_receive(messages)}
-        return {node: self._open(replies.get(node)) for node in bodies}
+        answers = {node: self._open(replies.get(node)) for node in bodies}
+        for message in (*messages, *replies.values()):
+            wire.discard(message)
+        return answers
 
     def _open(self, reply: Message | None, signed: Callable[[str], str] = str) -> Tree | Failure:
         if reply is None:

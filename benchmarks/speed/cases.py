@@ -27,7 +27,8 @@ class Case:
     clients: int = 8
     per_round: int = 8
     batch_size: int = 10
-    lr: float = 0.01
+    lr: float = 0.001
+    """At 0.01, rounding alone takes two plain loops on a CNN 4% apart in these few rounds."""
     more: dict[str, Any] = field(default_factory=dict)
     """Other settings of the experiment."""
     rival: str = "loop"
@@ -132,7 +133,6 @@ MODELS = {
         Arrays(PHOTO, 32),
         rounds=4,
         batch_size=16,
-        lr=0.001,  # at 0.01, BatchNorm makes rounding grow to 2% of the way in these few rounds
     ),
     "resnet-18": Case("ResNet-18 with GroupNorm", {"name": "resnet"}, None, Arrays(PHOTO, 10), 3),
     "lstm": Case("Character LSTM", {"name": "lstm"}, None, Play(20), rounds=4, lr=0.5),

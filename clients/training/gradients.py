@@ -63,11 +63,12 @@ class VmapGradients:
         self._network.module.train()
         if is_alone:  # vmap would only slow a large model's convolutions
             losses = loss(*tree_map_only(Tensor, lambda stack: stack.squeeze(0), arguments))[None]
+            found = _distinct(stacked.gradients(losses.sum()))
         else:
             with warnings.catch_warnings():  # that vmap takes attention or an LSTM client by client
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 losses = vmap(loss, randomness="error")(*arguments)
-        found = _distinct(stacked.gradients(losses.sum()))
+                found = _distinct(stacked.gradients(losses.sum()))
         for name, stack in y.items():
             if name not in found and isinstance(stack, Tensor):
                 found[name] = stack.new_zeros(stack.shape)

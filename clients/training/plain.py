@@ -149,8 +149,8 @@ class PlainTrainer(SingleTrainer):
 
         def closure(step: int, count: int) -> Tensor:
             loss, g = step_gradient(schedule, step, count)
-            local._gradient_at = partial(gradient_at, step, count)
-            self._set_gradients(g, parameters, local, descent)
+            view = replace(local, _gradient_at=partial(gradient_at, step, count))
+            self._set_gradients(g, parameters, view, descent)
             losses.setdefault(step, loss)
             return loss
 

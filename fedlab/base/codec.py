@@ -55,7 +55,9 @@ def pack(tree: Tree) -> bytes:
         raise TypeError(f"a {type(node).__name__} cannot be sent or stored; use tensors and lists")
 
     head = json.dumps(outline(tree), separators=(",", ":")).encode()
-    return b"".join((len(head).to_bytes(8, "little"), head, *blocks))
+    content = b"".join((len(head).to_bytes(8, "little"), head, *blocks))
+    blocks.clear()  # `outline` refers to itself, and would hold them until the next collection
+    return content
 
 
 def unpack(content: bytes) -> Tree:

@@ -94,6 +94,13 @@ def read(message: Message) -> Tree:
     return unpack(message.content.array_records["fedlab"]["tree"].data)
 
 
+def discard(message: Message) -> None:
+    """Flower's records refer to themselves, and would hold a model until the next collection."""
+    if message.has_content():
+        for record in message.content.array_records.values():
+            record.clear()
+
+
 def _content(tree: Tree) -> RecordDict:
     # An Array, because Flower sends large ones in chunks.
     content = pack(tree)
