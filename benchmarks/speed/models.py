@@ -23,7 +23,8 @@ def against_rival(table: Table, case: Case, device: str) -> None:
     else:
         apart = distance(work, ours.weights, theirs.weights)
     least = limit.update_seconds(work)
-    share = ours.speed * least  # past 1 where fedlab leaves the loop's FLOPs out
+    # Past the limit, fedlab has left the loop's FLOPs out, and a share would mean nothing.
+    shares = [one.speed * least for one in (ours, theirs)]
     table.row(
         {
             "Model": case.title,
@@ -31,7 +32,7 @@ def against_rival(table: Table, case: Case, device: str) -> None:
             "fedlab": speed(ours.speed),
             "Loop": speed(theirs.speed),
             "Ratio": f"**{ours.ratio_to(theirs):.2f}**",
-            "Share of the limit": f"{f'{share:.0%}' if share < 1 else '–'} / {theirs.speed * least:.0%}",
+            "Share of the limit": " / ".join(f"{s:.0%}" if s < 1 else "–" for s in shares),
             "Distance": table.checked(case.title, apart),
             "Peak MB": f"{ours.peak_mb:,.0f}",
         }

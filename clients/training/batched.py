@@ -1,6 +1,6 @@
 """The batched trainer: SGD with momentum on a stack of clients at once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -60,8 +60,7 @@ class BatchedTrainer(Trainer):
         before = local.y.map(torch.clone) if fused and descent.averaged else None
         dtype = next(iter(local.y.values())).dtype
         shares, total = schedule.shares(dtype).to(local.steps.device), torch.zeros_like(local.steps)
-        seed = self._experiment.seed  # the keys are those of the plain trainer
-        masks = Masks(randomness.key(seed, "train", c, schedule.round) for c in local.clients)
+        masks = self._masks(local.clients, schedule.round)
         others = self.other_batches(chunk, descent) if descent.correction else None
 
         def gradient_at(step: int, active: int, weights: Tensors, same_batch: bool) -> Tensors:
@@ -84,6 +83,10 @@ class BatchedTrainer(Trainer):
         if before is not None:
             local.scratch[SUM] = self._sum_of_gradients(before, local)
         return {"loss": total / local.steps}
+
+    def _masks(self, clients: Sequence[int], round: int) -> Masks:
+        seed = self._experiment.seed  # the keys are those of the plain trainer
+        return Masks(randomness.key(seed, "train", client, round) for client in clients)
 
     def _gradients_in(
         self, chunk: Chunk, y: Tensors, batch: Rows, shares: Tensor, masks: Masks

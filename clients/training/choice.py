@@ -27,6 +27,7 @@ from .channels_last import ChannelsLastTrainer, suits_channels_last
 from .gradients import StackedGradients, VmapGradients, own_gradients
 from .layers import Layer, find_layers
 from .low_rank import LowRankTrainer
+from .one_step import OneStepTrainer
 from .own_loop import LoopTrainer
 from .plain import PlainTrainer
 from .private import PrivateTrainer, is_factored
@@ -116,9 +117,12 @@ def _stacked_trainer(
     parts = experiment, network, gradients, row_bytes(network, trial.batch().inputs)
     if is_adam(experiment.train):
         return AdamTrainer(*parts)
-    if suits_low_rank:
-        return LowRankTrainer(*parts, layers, bool(transforms_of(experiment)))
-    return BatchedTrainer(*parts)
+    if not suits_low_rank:
+        return BatchedTrainer(*parts)
+    is_transformed = bool(transforms_of(experiment))
+    if isinstance(gradients, VmapGradients) and not (is_transformed or network.kept):
+        return OneStepTrainer(experiment, network, gradients, parts[-1], layers)
+    return LowRankTrainer(*parts, layers, is_transformed)
 
 
 def _vmap_gradients(

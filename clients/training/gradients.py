@@ -1,7 +1,9 @@
 """The gradients of a stack of clients: a module's own, or by `torch.func.vmap`."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,10 +46,35 @@ class VmapGradients:
     def __call__(
         self, y: Mapping[str, Any], batch: Rows, shares: Tensor, masks: Masks
     ) -> GradientsAndLosses:
-        is_alone = len(shares) == 1
-        stacked = StackedPass(*self._alone if is_alone else self._together, y, shares, masks)
+        stacked = StackedPass(
+            *self._alone if len(shares) == 1 else self._together, y, shares, masks
+        )
+        with without_vmaps_advice():
+            losses = self._losses(stacked, stacked.leaves, 0, batch, shares)
+            found = _distinct(stacked.gradients(losses.sum()))
+        for name, stack in y.items():
+            if name not in found and isinstance(stack, Tensor):
+                found[name] = stack.new_zeros(stack.shape)
+        return found, losses.detach()
 
-        def loss(weights: dict[str, Tensor], shares: Tensor, *columns: Any) -> Tensor:
+    @torch.enable_grad()
+    def shared_losses(self, weights: Tensors, batch: Rows, shares: Tensor, masks: Masks) -> Tensor:
+        """Each client's loss at the same weights, which are not stacked."""
+        with without_vmaps_advice():
+            stacked = StackedPass({}, {}, {}, shares, masks)
+            return self._losses(stacked, dict(weights), None, batch, shares)
+
+    def _losses(
+        self,
+        stacked: StackedPass,
+        weights: dict[str, Tensor],
+        axis: int | None,
+        batch: Rows,
+        shares: Tensor,
+    ) -> Tensor:
+        """`axis` is that of the clients in the weights."""
+
+        def loss(weights: dict[str, Tensor], shares: Tensor, columns: list[Any]) -> Tensor:
             own = Rows(columns[0], columns[1], observed=columns[2] if len(columns) > 2 else None)
             with stacked:
                 outputs = self._network.under(weights, own.inputs)
@@ -59,25 +86,25 @@ class VmapGradients:
             lambda part: part.to(shares.device).unflatten(0, shares.shape),
             [part for part in columns if part is not None],
         )
-        arguments: list[Any] = [stacked.leaves, shares, *by_client]
         self._network.module.train()
-        if is_alone:  # vmap would only slow a large model's convolutions
-            losses = loss(*tree_map_only(Tensor, lambda stack: stack.squeeze(0), arguments))[None]
-            found = _distinct(stacked.gradients(losses.sum()))
-        else:
-            with warnings.catch_warnings():  # that vmap takes attention or an LSTM client by client
-                warnings.filterwarnings("ignore", "There is a performance drop")
-                losses = vmap(loss, randomness="error")(*arguments)
-                found = _distinct(stacked.gradients(losses.sum()))
-        for name, stack in y.items():
-            if name not in found and isinstance(stack, Tensor):
-                found[name] = stack.new_zeros(stack.shape)
-        return found, losses.detach()
+        if len(shares) > 1:
+            return vmap(loss, (axis, 0, 0), randomness="error")(weights, shares, by_client)
+        # For one client, vmap would only slow a large model's convolutions.
+        only = partial(tree_map_only, Tensor, lambda stack: stack.squeeze(0))
+        return loss(weights if axis is None else only(weights), *only([shares, by_client]))[None]
 
     def _indexed(self, layers: Sequence[Layer]) -> tuple[dict[str, Layer], dict[int, str]]:
         live = self._network.live()
         names = {id(live[name]): name for layer in layers for name in layer.names}
         return {layer.weight: layer for layer in layers}, names
+
+
+@contextmanager
+def without_vmaps_advice() -> Iterator[None]:
+    """It takes attention and LSTMs client by client, and asks the user to tell PyTorch."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield
 
 
 def _distinct(gradients: dict[str, Gradient]) -> dict[str, Gradient]:

@@ -26,7 +26,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 @cache
 def suits_onednn() -> bool:
     """PyTorch multiplies with MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN uses it."""
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()  # an older PyTorch cannot tell
+    cpu: dict = getattr(torch.cpu, "get_capabilities", dict)()  # an older PyTorch cannot tell
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return is_wide and "AMD" in cpu.get("cpu_name", "") and torch.backends.mkldnn.is_available()
 

@@ -15,6 +15,7 @@ from fedlab.clients.training.channels_last import ChannelsLastTrainer
 from fedlab.clients.training.dropout import Masks
 from fedlab.clients.training.features import FeatureCache
 from fedlab.clients.training.low_rank import Basis
+from fedlab.clients.training.one_step import BigBatch
 from fedlab.clients.training.stacked_pass import StackedPass
 from fedlab.core import InputError
 from fedlab.plugins import registry
@@ -53,6 +54,7 @@ def taken(monkeypatch):
     watched = {
         "low rank": (Basis, "weights"),
         "formed": (Basis, "formed"),
+        "big batch": (BigBatch, "begin"),
         "masks": (Masks, "draw"),
         "linear": (StackedPass, "_linear"),
         "convolution": (StackedPass, "_convolution"),
@@ -117,6 +119,36 @@ def test_low_rank_serves_momentum_decay_and_whatever_reads_single_updates(as_pla
     assert "low rank" in as_plain(Net, change)
 
 
+@pytest.mark.parametrize("name", sorted({*registry.names("strategy")} - ONE_AT_A_TIME))
+def test_one_step_is_one_big_batch_under_each_strategy_that_allows_it(as_plain, name):
+    paths = as_plain(Net, {"strategy.name": name, "train.batch_size": 1000})
+    assert ("big batch" in paths) >= (name in {"fedavg", "fedprox", "fednova", "fedadam"})
+
+
+@pytest.mark.parametrize(
+    ("change", "is_taken"),
+    [
+        ({"train.momentum": 0.9, "train.weight_decay": 0.1}, True),
+        ({"aggregator.name": "median"}, False),
+        ({"train.clip_norm": 0.1}, False),
+    ],
+)
+def test_a_big_batch_of_unequal_clients(as_plain, change, is_taken):
+    assert ("big batch" in as_plain(Net, {"train.batch_size": 1000}, change)) == is_taken
+
+
+class Fragile(Net):
+    def forward(self, x):
+        return super().forward(x) * (2 - x[:, :1] * self.training).sqrt()
+
+
+def test_a_client_with_nan_leaves_a_big_batch_alone(run, taken):
+    settings = SMALL | {"model": {"name": Fragile}}, IMAGES, "train.batch_size=1000"
+    fast, plain = run(*settings), run(*settings, "train.trainer=plain")
+    assert taken["big batch"] and fast.history[0]["dropped_clients"]
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=0, atol=1e-11)
+
+
 class Clamped(FedProx):
     def gradient(self, g, local):
         return super().gradient(g, local).map(lambda tensor: tensor.clamp(-0.01, 0.01))
@@ -149,7 +181,7 @@ def test_in_low_rank_one_diverging_client_is_dropped_alone(run, taken, monkeypat
         return add(self, gradient, clients)
 
     monkeypatch.setattr(Basis, "add", spoiled)
-    results = run(SMALL | {"model": {"name": Net}}, IMAGES, "rounds=1", "train.steps=1")
+    results = run(SMALL | {"model": {"name": Net}}, IMAGES, "rounds=1", "train.steps=2")
     assert results.summary["client_updates"] == 3
     assert all(tensor.isfinite().all() for tensor in results.state_dict().values())
 
