@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import default_collate
 
 from fedlab.base.randomness import seeded_globals
 from fedlab.core import Examples
@@ -15,7 +16,7 @@ from fedlab.core.network import Network
 from fedlab.data.rows import select
 
 # Larger tensors leave the cache, and the allocator takes each from the kernel anew, page by page.
-_ACTIVATION_BYTES = 8 << 20
+_ACTIVATION_BYTES = 4 << 20
 _FEWEST_ROWS = 16  # with fewer, reading the weights takes the time
 
 _row_bytes: WeakKeyDictionary[Network, dict[torch.Size, int]] = WeakKeyDictionary()
@@ -24,8 +25,9 @@ _row_bytes: WeakKeyDictionary[Network, dict[torch.Size, int]] = WeakKeyDictionar
 def rows_that_fit(network: Network, inputs: Any, numbers: Tensor) -> int:
     """For these rows of `inputs`: as many as keep a block's largest activation small."""
     most = network.block_rows
-    # A GPU gains from large blocks, and examples may be graphs, or padded to their block's longest.
-    is_exempt = network.device.type != "cpu" or isinstance(inputs, Examples)
+    # A GPU gains from large blocks, and a source's own collate may pad rows to a block's longest.
+    is_padded = isinstance(inputs, Examples) and inputs.collate is not default_collate
+    is_exempt = network.device.type != "cpu" or is_padded
     if is_exempt or min(most, len(numbers)) <= _FEWEST_ROWS:
         return most
     sample = select(inputs, numbers[:3])

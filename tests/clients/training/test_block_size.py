@@ -42,10 +42,25 @@ def fit(model, *shape):
     return rows_that_fit(network, torch.zeros(20, *shape), torch.arange(20))
 
 
-def test_a_block_keeps_the_largest_activation_within_8_mib():
-    assert fit(CNN(channels=[32, 64]), 1, 28, 28) == 2**23 // (32 * 28 * 28 * 4)
-    assert fit(ResNet(blocks=[1, 1], width=16, norm="batch"), 3, 32, 32) == 128
-    assert fit(given(Spread(2**14)), 10) == 128
+def test_a_block_keeps_the_largest_activation_within_4_mib():
+    assert fit(CNN(channels=[32, 64]), 1, 28, 28) == 2**22 // (32 * 28 * 28 * 4)
+    assert fit(ResNet(blocks=[1, 1], width=16, norm="batch"), 3, 32, 32) == 64
+    assert fit(given(Spread(2**14)), 10) == 64
+
+
+def test_mapped_images_are_scored_in_such_blocks_too(run, tmp_path):
+    seen = []
+
+    def build(inputs, outputs):
+        module = Spread(2**14)
+        module.register_forward_pre_hook(lambda _, given: seen.append(len(given[0])))
+        return module
+
+    np.save(tmp_path / "inputs.npy", np.ones((400, 10), np.float32))
+    np.save(tmp_path / "targets.npy", np.arange(400) % 2)
+    data = {"name": "mapped", "path": str(tmp_path), "test_fraction": 0.5}
+    run({"rounds": 1, "data": data, "clients": {"count": 1}, "model": {"name": build}})
+    assert max(seen) == 64
 
 
 def test_a_block_has_at_least_16_rows_and_at_most_the_models_own_limit():
