@@ -48,7 +48,7 @@ def work_of(experiment: SupervisedExperiment, twin: Callable[[], nn.Module] | No
 def _initial_network(experiment: SupervisedExperiment, schema: Schema, data: ClientData) -> Network:
     network, model = Network.of(experiment, schema), experiment.model
     if model.starts_from_data:
-        pool = data.train(range(experiment.clients.count))
+        pool = data.train(experiment.clients.draw_cohort(experiment.seed, 1))
         rows = pool.rows.take(torch.from_numpy(pool.row_numbers()))
         sums = model.start_statistics(rows, len(schema.outputs))
         model.apply_start_statistics(network.module, {n: t / len(rows) for n, t in sums.items()})

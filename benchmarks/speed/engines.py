@@ -70,7 +70,7 @@ def strategies(table: Table) -> None:
 
 
 def workers(table: Table) -> None:
-    case = replace(MODELS["lenet"], rounds=10, clients=200, per_round=100)
+    case = replace(MODELS["lenet"], rounds=10, clients=200, per_round=100, lr=0.005)
     with TemporaryDirectory() as folder:
         lenet = case.experiment(Path(folder))
         two, one = fastest(*(partial(whole_run, lenet, engine="ray", workers=n) for n in (2, 1)))
