@@ -17,6 +17,8 @@ LIKE_THE_CPU = {
     "plain": ["train.trainer=plain"],
     "momentum": ["train.momentum=0.9"],
     "group norm": [RESNET],
+    "low rank": ["model.hidden=[300, 300]", "train.steps=2"],
+    "big batch": [RESNET, "train.steps=1"],
     "batch norm": [RESNET, "model.norm=batch"],
     "head": [RESNET, "adapter.name=head"],
 }

@@ -129,6 +129,20 @@ def test_an_experiment(check, name):
     check(name, *shortened(name), uses_gpu=name not in CPU_ONLY)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ("model.hidden=[300, 300]", "train.steps=2"),
+        ("model.hidden=[300, 300]", "train.steps=2", "model.dropout=0.2"),
+        ("train.steps=1", "model.dropout=0.2"),
+        ("train.optimizer=adam", "train.lr=0.01"),
+    ],
+    ids=["low rank", "low rank under vmap", "big batch", "adam"],
+)
+def test_a_fast_path(check, changes):
+    check(TABLE, *changes)
+
+
 @pytest.mark.parametrize("name", contracts.names("model"))
 def test_a_model(check, name):
     check(*MODELS.get(name, (TABLE | {"model": {}},)), {"model.name": name, "rounds": 1})
