@@ -1,8 +1,7 @@
 """The gradients of a stack of clients: a module's own, or by `torch.func.vmap`."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,17 +40,18 @@ class VmapGradients:
         self._together = self._indexed(layers)
         # For a client alone, PyTorch's own convolution is as fast, and more so on a large model.
         self._alone = self._indexed([layer for layer in layers if layer.vectors])
+        # vmap takes attention and LSTMs client by client, and asks the user to tell PyTorch. A
+        # filter for each step alone would make Python repeat every other warning in each step.
+        warnings.filterwarnings("ignore", "There is a performance drop because we have not yet")
 
     @torch.enable_grad()
     def __call__(
         self, y: Mapping[str, Any], batch: Rows, shares: Tensor, masks: Masks
     ) -> GradientsAndLosses:
-        stacked = StackedPass(
-            *self._alone if len(shares) == 1 else self._together, y, shares, masks
-        )
-        with without_vmaps_advice():
-            losses = self._losses(stacked, stacked.leaves, 0, batch, shares)
-            found = _distinct(stacked.gradients(losses.sum()))
+        layers, names = self._alone if len(shares) == 1 else self._together
+        stacked = StackedPass(layers, names, y, shares, masks)
+        losses = self._losses(stacked, stacked.leaves, 0, batch, shares)
+        found = _distinct(stacked.gradients(losses.sum()))
         for name, stack in y.items():
             if name not in found and isinstance(stack, Tensor):
                 found[name] = stack.new_zeros(stack.shape)
@@ -60,9 +60,8 @@ class VmapGradients:
     @torch.enable_grad()
     def shared_losses(self, weights: Tensors, batch: Rows, shares: Tensor, masks: Masks) -> Tensor:
         """Each client's loss at the same weights, which are not stacked."""
-        with without_vmaps_advice():
-            stacked = StackedPass({}, {}, {}, shares, masks)
-            return self._losses(stacked, dict(weights), None, batch, shares)
+        stacked = StackedPass({}, {}, {}, shares, masks)
+        return self._losses(stacked, dict(weights), None, batch, shares)
 
     def _losses(
         self,
@@ -97,14 +96,6 @@ class VmapGradients:
         live = self._network.live()
         names = {id(live[name]): name for layer in layers for name in layer.names}
         return {layer.weight: layer for layer in layers}, names
-
-
-@contextmanager
-def without_vmaps_advice() -> Iterator[None]:
-    """It takes attention and LSTMs client by client, and asks the user to tell PyTorch."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        yield
 
 
 def _distinct(gradients: dict[str, Gradient]) -> dict[str, Gradient]:

@@ -14,7 +14,7 @@ from fedlab.core.network import Network
 
 from .device import precision
 from .dropout import Masks
-from .gradients import GradientsAndLosses, VmapGradients, without_vmaps_advice
+from .gradients import GradientsAndLosses, VmapGradients
 from .layers import Layer
 from .low_rank import LowRankTrainer
 from .trainer import Chunk
@@ -53,8 +53,7 @@ class BigBatch:
         unused, self._unused = self._unused, None
         losses = unused if unused is not None and places == _ALL else self._losses_at(places)
         leaves = [*self.leaves.values()]
-        with without_vmaps_advice():
-            found = torch.autograd.grad(losses, leaves, factors.to(losses), materialize_grads=True)
+        found = torch.autograd.grad(losses, leaves, factors.to(losses), materialize_grads=True)
         return Tensors(zip(self.leaves, map(Tensor.to_dense, found), strict=True))
 
 

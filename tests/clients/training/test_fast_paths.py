@@ -1,5 +1,6 @@
 """Each fast path gives the plain trainer's weights, in float64, and is really taken."""
 
+import warnings
 from collections import Counter
 
 import pytest
@@ -147,6 +148,26 @@ def test_a_client_with_nan_leaves_a_big_batch_alone(run, taken):
     fast, plain = run(*settings), run(*settings, "train.trainer=plain")
     assert taken["big batch"] and fast.history[0]["dropped_clients"]
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=0, atol=1e-11)
+
+
+class Attentive(nn.Linear):
+    def forward(self, x):
+        warnings.warn("the module's own", stacklevel=1)
+        h = super().forward(x)[:, None, None]
+        return F.scaled_dot_product_attention(h, h, h)[:, 0, 0]
+
+
+def test_a_modules_own_warning_is_not_repeated_and_vmap_adds_none(run):
+    def attentive(inputs, outputs):
+        return Attentive(inputs, outputs)
+
+    told = []
+    for rounds in (2, 2, 6):  # the first run's imports change Python's filters
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("default")
+            run(SMALL | {"model": {"name": attentive}, "rounds": rounds})
+        told.append([str(one.message) for one in caught])
+    assert told[1] == told[2] and set(told[2]) == {"the module's own"}
 
 
 class Clamped(FedProx):
