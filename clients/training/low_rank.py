@@ -46,11 +46,8 @@ class Basis:
     def weights(self, coefficients: Tensor) -> Implicit:
         """Each client's. One product with W₀ serves them all."""
         past = slice(len(coefficients)), self._filled
-        inputs, slopes, factors = (
-            self._inputs[past],
-            self._slopes[past],
-            self._by_vector(coefficients),
-        )
+        inputs, slopes = self._inputs[past], self._slopes[past]
+        factors = self._by_vector(coefficients)
         is_decayed = bool((coefficients[:, 0] != 1).any())
 
         def product(start: Tensor, near: Tensor, far: Tensor, vectors: Tensor) -> Tensor:

@@ -36,8 +36,8 @@ class _ByOneDNN(torch.autograd.Function):
     def forward(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not (weight.is_contiguous() or weight.T.is_contiguous()):
             weight = weight.contiguous()
-        # The kernel that torch.compile emits. The public one wants tensors in oneDNN's own layout.
         bias = None if bias is None else bias.contiguous()
+        # The kernel that torch.compile emits. The public one wants tensors in oneDNN's own layout.
         outputs = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
         return outputs.detach()  # autograd forbids work in place on a view that is made here
 

@@ -243,18 +243,19 @@ def _read_lines(path: Path) -> list[dict[str, float]]:
 
 
 def _require_access(path: Path, is_folder: bool) -> None:
-    if not path.exists():
-        return
-    if path.is_dir() != is_folder:
-        raise InputError(f"{path} should be a {'folder' if is_folder else 'file'}. Move it away.")
-    if not os.access(path, os.R_OK | os.W_OK | (os.X_OK if is_folder else 0)):
+    _require_kind(path, is_folder)
+    if path.exists() and not os.access(path, os.R_OK | os.W_OK | (os.X_OK if is_folder else 0)):
         raise InputError(f"{path} is read-only or locked. Make it writable, or use a copy.")
+
+
+def _require_kind(path: Path, is_folder: bool) -> None:
+    if path.exists() and path.is_dir() != is_folder:
+        raise InputError(f"{path} should be a {'folder' if is_folder else 'file'}. Move it away.")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader, or a crash, sees the old content or the new, never a part."""
-    if path.is_dir():
-        raise InputError(f"{path} should be a file. Move it away.")
+    _require_kind(path, is_folder=False)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
