@@ -2,13 +2,9 @@
 
 import json
 import secrets
-import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -21,23 +17,14 @@ from fedlab.protocol.run_folder import write_atomically
 
 from .job import Job
 from .nodes import Failure, NodeNetwork
+from .transport import OFFLINE, RESTARTED, Transport
 
 DEFAULT_DEADLINE_S = 3600.0  # a message can be lost while its node stays online
 WAIT_FOR_SITES_S = 300.0
 WAIT_ON_RESUME_S = 30.0  # for all sites; after that a quorum will do
 POLL_S = 0.3
 _REMIND_S = 60.0
-_DRAIN_S = 600.0
 _MAX_TEXT = 2000
-_OFFLINE, _RESTARTED = "its node is offline", "its node restarted"
-
-
-@dataclass
-class _Asked:
-    node: int
-    session: str
-    """When the node connected. One that connects anew has forgotten what it was asked."""
-    reply: Future[Message]
 
 
 class SiteNetwork(NodeNetwork):
@@ -61,6 +48,7 @@ class SiteNetwork(NodeNetwork):
         self._attempt, self._serial = time.time_ns(), 0
         self._heard: dict[int, Tree] = {}
         self._quiet_until = 0.0
+        self._transport = Transport(grid, run_id, self._names, self._remind)
 
     @property
     def count(self) -> int:
@@ -79,7 +67,7 @@ class SiteNetwork(NodeNetwork):
         while missing := [site for site in range(self.count) if site not in self._heard]:
             answers = self._ask(wire.DESCRIBE, dict.fromkeys(missing), DEFAULT_DEADLINE_S)
             for site, answer in answers.items():
-                if not (isinstance(answer, Failure) and answer.reason in (_OFFLINE, _RESTARTED)):
+                if not (isinstance(answer, Failure) and answer.reason in (OFFLINE, RESTARTED)):
                     self._heard[site] = self._required(site, answer)["description"]
             waited, absent = time.monotonic() - started, set(missing) - self._heard.keys()
             if not absent or (earlier and len(self._heard) >= enough and waited > WAIT_ON_RESUME_S):
@@ -117,79 +105,18 @@ class SiteNetwork(NodeNetwork):
         self, message_type: str, bodies: Mapping[int, Tree], deadline_s: float
     ) -> dict[int, Tree | Failure]:
         self._serial += 1
-        run, online = self._run | {"order": [self._attempt, self._serial]}, self._online()
-        answers: dict[int, Tree | Failure] = dict.fromkeys(sorted(bodies), Failure(_OFFLINE))
-        asked: dict[int, _Asked] = {}
-        over = threading.Event()
-        for site in sorted(bodies.keys() & online.keys()):
-            node, tree = online[site].node_id, {"run": run, "body": bodies[site]}
-            request = wire.request(tree, message_type, node, self._run_id, deadline_s)
-            if key := next(iter(self._grid.push_messages([request])), None):
-                asked[site] = _Asked(node, online[site].last_activated_at, self._fetch(key, over))
-        try:
-            self._collect(asked, answers, deadline_s)
-        finally:
-            over.set()
-        return answers
+        run = self._run | {"order": [self._attempt, self._serial]}
+        trees = {site: {"run": run, "body": body} for site, body in bodies.items()}
+        replies = self._transport.ask(message_type, trees, deadline_s)
+        return {site: self._read(site, reply) for site, reply in replies.items()}
 
-    def _collect(
-        self, asked: dict[int, _Asked], answers: dict[int, Tree | Failure], deadline_s: float
-    ) -> None:
-        waited = 0.0
-        while asked:
-            # Time counts only here, and not while the SuperLink is away and `_online` blocks.
-            started, replies = time.monotonic(), [one.reply for one in asked.values()]
-            done, _ = wait(replies, min(5 * POLL_S, deadline_s - waited), FIRST_COMPLETED)
-            waited += time.monotonic() - started
-            online = None if done else self._online()
-            for site, one in list(asked.items()):
-                if one.reply.done():
-                    answers[site] = self._read(site, one)
-                elif online is not None and site not in online:
-                    answers[site] = Failure(_OFFLINE)
-                elif online is not None and online[site].last_activated_at != one.session:
-                    answers[site] = Failure(_RESTARTED)
-                elif waited >= deadline_s:
-                    answers[site] = Failure(f"it did not answer within {deadline_s:g} s")
-                else:
-                    continue
-                del asked[site]
-            if asked and waited > _REMIND_S:
-                self._tell(f"Still waiting for {self._list(asked)}.")
-
-    def _fetch(self, key: str, over: threading.Event) -> Future[Message]:
-        """A thread for each request: Flower blocks for minutes on a reply that is half uploaded."""
-        future: Future[Message] = Future()
-        pause = POLL_S * max(1.0, self.count / 4)
-
-        def poll() -> None:
-            # A late reply is still fetched, or it would stay in the SuperLink's database.
-            patience = _DRAIN_S
-            try:
-                while patience > 0:
-                    for reply in self._grid.pull_messages([key]):
-                        if reply.metadata.reply_to_message_id == key:
-                            future.set_result(reply)
-                            return
-                    time.sleep(10 * pause if over.is_set() else pause)
-                    patience -= 10 * pause * over.is_set()
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=poll, daemon=True).start()
-        return future
-
-    def _read(self, site: int, asked: _Asked) -> Tree | Failure:
-        if error := asked.reply.exception():
-            return Failure(f"its reply could not be fetched ({type(error).__name__})")
-        reply = asked.reply.result()
-        if reply.has_error() and reply.metadata.src_node_id != asked.node:
-            return Failure(_OFFLINE)  # the SuperLink answers for a node that it has lost
+    def _read(self, site: int, reply: Message | Failure) -> Tree | Failure:
+        if isinstance(reply, Failure):
+            return reply
         return self._open(reply, lambda text: self._signed(site, text))
 
-    def _online(self) -> dict[int, Any]:
-        nodes = {node.name: node for node in self._grid.get_nodes()}
-        return {site: nodes[name] for site, name in enumerate(self._names) if name in nodes}
+    def _remind(self, sites: Collection[int]) -> None:
+        self._tell(f"Still waiting for {self._list(sites)}.")
 
     def _required(self, site: int, answer: Tree | Failure) -> Tree:
         if isinstance(answer, Failure):

@@ -69,8 +69,11 @@ def sites(tmp_path, monkeypatch):
     from sites import Sites
 
     from fedlab.server import sites as network
+    from fedlab.server import transport
 
-    waits = {"POLL_S": 0.002, "WAIT_FOR_SITES_S": 0.1, "_DRAIN_S": 0.1, "WAIT_ON_RESUME_S": 0}
+    monkeypatch.setattr(transport, "POLL_S", 0.002)
+    monkeypatch.setattr(transport, "_DRAIN_S", 0.1)
+    waits = {"POLL_S": 0.002, "WAIT_FOR_SITES_S": 0.1, "WAIT_ON_RESUME_S": 0}
     for name, seconds in waits.items():
         monkeypatch.setattr(network, name, seconds)
     return Sites(tmp_path)

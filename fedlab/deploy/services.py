@@ -94,7 +94,7 @@ def run_node(kit: SiteKit, given_data: Path | None, stock: bool = False) -> None
             trust = "--root-certificates", local / "ca.crt"
             service.spawn("SuperExec", "flower-superexec", *address, *trust, *secret)
         else:
-            service.spawn("worker", *python, "fedlab.deploy.worker", kit.path, data, port)
+            service.spawn("worker", *python, "fedlab.deploy.node", kit.path, data, port)
 
     with kit.locked("running", wait=False):
         say(f"Site {kit.settings.name} serves {data} to {kit.server}.")

@@ -1,4 +1,4 @@
-"""Runs a site's ClientApp: `python -m fedlab.deploy.worker KIT DATA PORT`.
+"""Runs a site's ClientApp.
 
 Flower's own executor starts a process for each message, which imports PyTorch and reads the data
 again. This one stays. It is the site's installed code, not the bundle's, so it is also where the
@@ -12,7 +12,6 @@ import json
 import os
 import shutil
 import sys
-import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -21,12 +20,10 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
 from . import bundle
-from .flower import Runtime, Task, Unreachable
-from .kits import LOOPBACK, Address, SiteKit
+from .flower import Task
+from .kits import SiteKit
 
 REFUSED, FAILED = 1002, 1001  # as in fedlab.protocol.wire, which must come from the bundle
-_CLAIM_VARIABLE = "FEDLAB_CLAIM"
-_BUSY_POLL_S, _IDLE_POLL_S, _BUSY_S = 0.15, 1.0, 60.0
 
 
 class NotAgreed(Exception):
@@ -98,31 +95,3 @@ class Worker:
             log.write(json.dumps(line) + "\n")
             log.flush()
             os.fsync(log.fileno())
-
-
-def main(kit_path: str, data: str, port: str) -> None:
-    importlib.import_module("torch")  # now, while nobody waits for it
-    kit = SiteKit(Path(kit_path))
-    worker, local = Worker(kit, Path(data)), kit.state / "local"
-    address, secret = Address(LOOPBACK, int(port)), (local / "secret").read_bytes()
-    claim, busy_until = json.loads(os.environ.pop(_CLAIM_VARIABLE, "null")), 0.0
-    with Runtime(address, local / "ca.crt", secret) as runtime:
-        while True:
-            try:
-                claim = claim or runtime.claim()
-            except Unreachable:  # the SuperNode is still starting
-                claim = None
-            if claim is None:
-                time.sleep(_BUSY_POLL_S if time.monotonic() < busy_until else _IDLE_POLL_S)
-                continue
-            token, announced = claim
-            if worker.loaded not in (None, announced):  # Python cannot unload code
-                os.environ[_CLAIM_VARIABLE] = json.dumps(claim)
-                os.execv(sys.executable, sys.orig_argv)
-            with runtime.task(token) as task:
-                task.reply = worker.serve(task, announced)
-            claim, busy_until = None, time.monotonic() + _BUSY_S
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
