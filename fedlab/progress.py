@@ -13,8 +13,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from fedlab.base.terminal import printable as printable
 from fedlab.base.terminal import say as say
 from fedlab.plugins.compatibility import Property
+from fedlab.protocol.findings import cells_of
 from fedlab.protocol.overview import Overview
 from fedlab.protocol.run_folder import RunFolder
+from fedlab.protocol.tables import to_text
 from fedlab.protocol.updates import Metrics
 from fedlab.protocol.workload import Experiment
 from fedlab.results.loading import load
@@ -81,6 +83,10 @@ class Lines(Observer):
             if self._resumable:
                 self.say(f"Continue with: fedlab {command} {shlex.quote(str(folder))}")
             return
+        for finding in results.findings:
+            if finding.get("main"):
+                lines = [finding["title"], to_text(cells_of(finding)), *finding["remarks"]]
+                self.say("\n".join(["", *lines, ""]))
         width = max(map(len, summary["metrics"]), default=0)
         for name in sorted(summary["metrics"], key=lambda name: name not in self._headline):
             value = format_number(results.metrics[name]) + results.caveat(name)

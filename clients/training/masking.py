@@ -9,7 +9,7 @@ import torch
 from Crypto.Protocol.SecretSharing import Shamir
 
 from fedlab.base.codec import pack, unpack
-from fedlab.core import Client, Node, Scene, Tensors, Tree, Update
+from fedlab.core import Client, Experiment, Node, Tensors, Tree, Update
 from fedlab.protocol.run_folder import write_atomically
 from fedlab.protocol.updates import StackedUpdates
 from fedlab.protocol.workload import Request
@@ -21,11 +21,11 @@ _STAGES = ("keys", "shares", "mask", "unmask")
 
 
 class Masker:
-    def __init__(self, settings: PairwiseMasking, scene: Scene, node: Node) -> None:
-        self._settings, self._node, self._seed = settings, node, scene.experiment.seed
+    def __init__(self, settings: PairwiseMasking, experiment: Experiment, node: Node) -> None:
+        self._settings, self._node, self._seed = settings, node, experiment.seed
         self._credentials = Credentials()
         if not node.simulated:
-            self._credentials = Credentials.of_site(node.config, scene.experiment.population)
+            self._credentials = Credentials.of_site(node.config, experiment.population)
         # The true weight is masked. This one only says that the answer counts.
         self._weight = float(node.config.get("min-count", 1))
 

@@ -41,7 +41,7 @@ class ClientTransforms:
             raise InputError("[attack] is for simulations. Remove it to run on real machines.")
         masking, self.masker = scene.experiment.secure_aggregation, None
         if masking:
-            self.masker = registry.load(masking.client_half)(masking, scene, node)
+            self.masker = registry.load(masking.client_half)(masking, scene.experiment, node)
         self._first = {
             key: transform.client_variables(scene).to(scene.network.device)
             for key, transform in self._transforms.items()

@@ -35,7 +35,7 @@ def predict(
         from fedlab.base.errors import InputError
         from fedlab.progress import printable, say
         from fedlab.protocol.run_folder import write_atomically
-        from fedlab.report.tables import to_csv
+        from fedlab.protocol.tables import to_csv
         from fedlab.results import predictor
 
         if out and out.exists():

@@ -122,7 +122,7 @@ def compare(
 
 def _show(study: "Study", page: Path, metrics: list[str], **shape: Any) -> None:
     from fedlab.progress import say
-    from fedlab.report.tables import to_text
+    from fedlab.protocol.tables import to_text
     from fedlab.studies.main_table import main_table
 
     table = main_table(study, metrics, **shape)

@@ -133,6 +133,13 @@ class LimitedSource(DataSource):
 
 def natural_clients(raw: Mapping[str, Any]) -> dict[str, Any]:
     """Defaults for an experiment that is not validated yet: `clients.count` from its data."""
+    return counted_clients(raw, lambda source: source)
+
+
+def counted_clients(
+    raw: Mapping[str, Any], as_opened: Callable[[Any], DataSource]
+) -> dict[str, Any]:
+    """The same, for a workload that changes its data source before it opens it."""
     data, clients = raw.get("data", {}), raw.get("clients", {})
     if not isinstance(clients, Mapping):
         return {}
@@ -144,6 +151,6 @@ def natural_clients(raw: Mapping[str, Any]) -> dict[str, Any]:
             partitioner = Partitioner.model_validate({**clients, "per_round": None})
         except ValueError:
             return {}  # validation reports it, with the key
-        if count := source.client_count(partitioner):
+        if count := as_opened(source).client_count(partitioner):
             found["count"] = count
     return {"clients": found} if found else {}

@@ -10,29 +10,20 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from fedlab.protocol.findings import FIGURE_STYLE
+
 from .series import AXES, Curve, Groups, Spread, colour, curves, dashes, spreads
 
 PANEL_INCHES = 3.4, 2.6  # one column of a two-column paper
 _LINE_INCHES = 0.2
 _CHARACTERS_PER_INCH = 14
-_STYLE: Any = {
-    "text.parse_math": False,  # a dollar sign in a name is a dollar sign
-    "text.usetex": False,
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.25,
-    "savefig.dpi": 200,
-}
 
 
 def write_figures(groups: Groups, metric: str, stem: Path) -> None:
     """`stem` has all three axes, `stem-AXIS` one of them, and `stem-clients` the spread."""
     panels = {axis: curves(groups, metric, axis) for axis in AXES}
     panels = {axis: panel for axis, panel in panels.items() if panel[0]}
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(FIGURE_STYLE):
         figures = {f"-{axis}": _curves([panel], metric) for axis, panel in panels.items()}
         if panels:
             figures[""] = _curves(list(panels.values()), metric)

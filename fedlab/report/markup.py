@@ -5,10 +5,10 @@ from html import escape
 from pathlib import Path
 
 from fedlab.protocol.run_folder import write_atomically
+from fedlab.protocol.tables import marked
 
 from .chart import line_chart, spread_chart
 from .series import AXES, Groups, curves, is_plotted, spreads
-from .tables import marked
 
 STYLE = """
 :root { color-scheme: light dark; --soft: #8883; --dim: #777f8c; }
@@ -20,7 +20,7 @@ h1, figcaption, li, .tables td + td { overflow-wrap: anywhere; }
 .charts, .tables { display: grid; gap: 1rem 1.5rem; align-items: start;
   grid-template-columns: repeat(auto-fill, minmax(min(var(--least), 100%), 1fr)); }
 .charts { --least: 300px; } .tables { --least: 400px; }
-figure { margin: 0; } figcaption { font-weight: 600; font-size: 14px; }
+img { max-width: 100%; } figure { margin: 0; } figcaption { font-weight: 600; font-size: 14px; }
 svg text { font-size: 12px; fill: var(--dim); } .grid { stroke: var(--soft); }
 .cell text { fill: CanvasText; pointer-events: none; }
 polyline { fill: none; stroke-width: 2; stroke-linejoin: round; } polygon { opacity: .2; }
@@ -37,11 +37,12 @@ td + td, th + th { text-align: right; } li, .error { white-space: pre-wrap; }
 
 def write_page(path: Path, title: str, subtitle: str, body: str, live: bool = False) -> None:
     """A `live` page reloads itself."""
+    policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
     refresh = '<meta http-equiv="refresh" content="5">' if live else ""
     page = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>{escape(title)}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
 {refresh}<style>{STYLE}</style></head><body>
 <h1>{escape(title)}</h1>{remark(subtitle)}
 {body}

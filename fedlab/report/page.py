@@ -17,6 +17,7 @@ from fedlab.protocol.workload import Experiment
 from fedlab.results.loading import Results, load
 from fedlab.server.job import Observer
 
+from .findings import findings_section
 from .holdings import partition_section
 from .markup import bullets, charts, spread_charts, table, write_page
 from .overview import data_section
@@ -80,7 +81,8 @@ def _write(results: Results, headline: Sequence[str], progress: str = "") -> Non
     first = [(name, format_number(value)) for name, value in results.round_zero.items()]
     body = f"""
 {f'<p class="error">{escape(problem)}</p>' if problem else ""}
-{charts(groups, names)}
+{findings_section(results)}
+{charts(groups, names) if len(results.history) > 1 or not results.findings else ""}
 {metric_plots(results.plots, of_test_rows=bool(results.config.get("metrics")))}
 {spread_charts(groups, names)}
 {_clients(results, names)}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fedlab.base.errors import reading
 from fedlab.base.terminal import logger
 from fedlab.core.scoring import CLIENTS_FILE, PLOTS_FILE
+from fedlab.protocol.findings import FINDINGS_FILE
 from fedlab.protocol.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class Results:
     """The figures of the experiment's `metrics`, as numbers."""
     round_zero: dict[str, float] = field(default_factory=dict, repr=False)
     """The scores of the model before any training. Only a simulation has them."""
+    findings: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """The title, remarks and files of each of the workload's own tables and figures."""
 
     def caveat(self, metric: str) -> str:
         """What must be said beside this metric, in brackets, or an empty text."""
@@ -80,6 +83,9 @@ def load(folder: str | PathLike[str]) -> Results:
             raise ValueError
     clients = _read_records(run.path / CLIENTS_FILE, {"name"}) if scored else []
     plots = _read_records(run.path / PLOTS_FILE, {"title", "lines", "bars"}) if drawn else []
+    findings = []
+    if status == "finished" and (run.path / FINDINGS_FILE).exists():
+        findings = _read_records(run.path / FINDINGS_FILE, {"title", "remarks", "files"})
     times = {line["round"]: line["elapsed_s"] for line in run.read_times()}
     metrics, history = summary.get("metrics", {}), run.read_metrics()
     for path, lines in ((run.metrics, history), (run.times, times)):
@@ -87,7 +93,7 @@ def load(folder: str | PathLike[str]) -> Results:
             logger.warning("%s has only %d of %d rounds.", path, len(lines), summary["rounds"])
     first = run.read_round_zero().get("scores", {})
     return Results(
-        run.path, status, metrics, history, summary, config, times, clients, plots, first
+        run.path, status, metrics, history, summary, config, times, clients, plots, first, findings
     )
 
 

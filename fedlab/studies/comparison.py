@@ -8,11 +8,11 @@ from pathlib import Path
 
 from fedlab.core import InputError
 from fedlab.protocol.run_folder import RunFolder
+from fedlab.protocol.tables import write_tables
 from fedlab.report.chart import swatch
 from fedlab.report.figures import write_figures
 from fedlab.report.markup import bullets, charts, remark, spread_charts, table, write_page
 from fedlab.report.overview import common_data_section
-from fedlab.report.tables import write_tables
 
 from .main_table import MainTable
 from .variants import Variants

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fedlab.core import InputError, suggest
-from fedlab.report.tables import Bold
+from fedlab.protocol.tables import Bold
 
 from .measures import Measure, Target, averaged, final_measure, last_values
 from .pivot import Pivot

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fedlab.core import InputError, suggest
-from fedlab.report.tables import Bold
+from fedlab.protocol.tables import Bold
 
 from .measures import Estimate, Measure
 from .variants import Variant, Variants, describe, setting_text

@@ -62,7 +62,7 @@ class Variants:
         self._label()
 
     def __repr__(self) -> str:
-        from fedlab.report.tables import to_text
+        from fedlab.protocol.tables import to_text
 
         return to_text(self.cells())
 

@@ -29,8 +29,8 @@ from fedlab.core.transform import transforms_of
 from fedlab.data.schema import CAUSAL_LM
 from fedlab.data.source import ClientData
 from fedlab.protocol.config import Override, Source, load_experiment, to_raw
+from fedlab.protocol.tables import to_text, write_tables
 from fedlab.report.markup import bullets, remark, table, write_page
-from fedlab.report.tables import to_text, write_tables
 from fedlab.results.loading import load
 from fedlab.results.predictor import Trained
 

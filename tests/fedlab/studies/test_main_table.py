@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import fedlab
 from fedlab.cli import app
-from fedlab.report.tables import to_text
+from fedlab.protocol.tables import to_text
 from fedlab.studies import comparison
 from fedlab.studies.main_table import main_table
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedlab.base.terminal import escaped, printable
-from fedlab.protocol.run_folder import write_atomically
+
+from .run_folder import write_atomically
 
 Cells = Sequence[Sequence[str]]
 """The header, then the rows."""
@@ -40,15 +41,20 @@ def marked(cell: str, text: str, form: str) -> str:
 
 def write_tables(
     stem: Path, records: Sequence[Mapping[str, Any]], cells: Cells, remarks: Sequence[str] = ()
-) -> None:
-    """The CSV holds every number in full, and the others the rounded `cells`."""
+) -> list[str]:
+    """The CSV holds every number in full, and the others the rounded `cells`, if there are any.
+
+    Returns the names of the files.
+    """
     columns = list(dict.fromkeys(key for record in records for key in record))
     values = ([record.get(key) for key in columns] for record in records)
-    texts = {"csv": to_csv([columns, *values]), "md": to_markdown(cells), "tex": to_latex(cells)}
-    texts["md"] += "".join(f"\n{_markdown(remark)}\n" for remark in remarks)
-    texts["tex"] += "".join(f"% {_one_line(remark)}\n" for remark in remarks)
+    texts = {"csv": to_csv([columns, *values])}
+    if cells:
+        texts["md"] = to_markdown(cells) + "".join(f"\n{_markdown(text)}\n" for text in remarks)
+        texts["tex"] = to_latex(cells) + "".join(f"% {_one_line(text)}\n" for text in remarks)
     for suffix, text in texts.items():
         write_atomically(stem.with_suffix(f".{suffix}"), text.encode(errors="replace"))
+    return [stem.with_suffix(f".{suffix}").name for suffix in texts]
 
 
 def to_csv(rows: Iterable[Iterable[Any]]) -> str:

@@ -1,0 +1,1 @@
+"""The client half that workloads on whole tables build on."""

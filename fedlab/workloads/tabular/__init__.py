@@ -1,0 +1,1 @@
+"""What the workloads that compute on whole tables share."""

@@ -1,0 +1,1 @@
+"""The server half that workloads on whole tables build on."""
