@@ -84,7 +84,9 @@ class Holdings:
     @cached_property
     def _whole(self) -> Holding:
         source = self._experiment.source
-        tables = [_as_columns(table) for table in source.tables(self._node) if table is not None]
+        tables = [
+            _as_columns(table) for table in source.open_tables(self._node) if table is not None
+        ]
         return Holding("party 0", source, tables, np.arange(sum(map(len, tables))))
 
     def _read(self, party: int) -> Holding:
@@ -94,7 +96,7 @@ class Holdings:
             raise InputError("set data.label: it tells which party's file holds the labels.")
         changes = {"label": None, "categorical": [*source.categorical, key]}
         source = source.model_copy(update=changes).with_optional_labels()
-        table = source.tables(self._node)[0]
+        table = source.open_tables(self._node)[0]
         if not table.has(key):
             raise InputError(f"{table.source} has no column '{key}' to join by. Set split.id.")
         keys, table = _keys(table, key), table.without([key])

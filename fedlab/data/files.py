@@ -3,22 +3,26 @@
 import inspect
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, PrivateAttr, field_validator
 
-from fedlab.base.errors import InputError
+from fedlab.base.errors import InputError, suggest
 from fedlab.plugins import registry
 from fedlab.plugins.settings import FilePath, PluginName
 from fedlab.protocol.workload import Node
 
+from .adaptation import EVERY_FILE, Adaptation
+from .adapting import Options, read_adapted
 from .assignment import FILE_COLUMN
-from .formats import JSON_LINES, client_files, ending, format_of, published_split, visible
+from .conditions import MAX_CONDITIONS, Condition
+from .formats import JSON_LINES, client_files, ending, format_of, published_split, stem, visible
 from .joining import join
 from .partition import Partitioner
 from .readers.mulan import find_label_file, read_label_names
-from .table import Column, Table, require_dates_alike
+from .selection import select_rows
+from .table import Column, Table, find_names, require_dates_alike
 from .tabular import Names, TableSource
 
 
@@ -51,8 +55,28 @@ class File(TableSource):
     """CSV: what marks a missing value, as an empty cell does. By default ?, NA and the like."""
     date_format: str | None = None
     """CSV: how dates are written, such as "%d/%m/%Y", for files that do not show it."""
+    where: Annotated[Names, Field(max_length=MAX_CONDITIONS)] | None = None
+    """Use only the rows that meet all of these conditions, such as "age >= 18"."""
+    sites: dict[str, Adaptation] | None = None
+    """In a simulation: `rename`, `missing`, `recode` and `scale` for the file of each name."""
 
     _as_release_1: bool = PrivateAttr(False)
+    _names_read: set[str] | None = PrivateAttr(None)
+    """While a run's tables are read: the files so far. Only then must every rule match."""
+
+    @field_validator("sites", mode="before")
+    @classmethod
+    def _rules_are_valid(cls, sites: Any) -> Any:
+        if not isinstance(sites, dict):
+            return sites
+        return {name: Adaptation.checked(rules, f"{name}.") for name, rules in sites.items()}
+
+    @field_validator("where")
+    @classmethod
+    def _parses(cls, texts: list[str] | None) -> list[str] | None:
+        for text in texts or ():
+            Condition.parse(text)
+        return texts
 
     @field_validator("format")
     @classmethod
@@ -63,7 +87,15 @@ class File(TableSource):
         return self.model_copy(update={"path": path, "test_path": None, "label_file": None})
 
     def by_client(self) -> dict[str, TableSource]:
-        return {name: self.at_site(str(path)) for name, path in self._client_files().items()}
+        files, rules = self._client_files(), self.sites or {}
+        if files:
+            self._require_files_for_rules({*files})
+        return {
+            name: self.at_site(str(path)).model_copy(
+                update={"sites": {name: rules[name]} if name in rules else None}
+            )
+            for name, path in files.items()
+        }
 
     def client_count(self, clients: Partitioner) -> int | None:
         if not Path(self.path).exists():
@@ -72,8 +104,40 @@ class File(TableSource):
 
     def tables(self, node: Node) -> tuple[Table, Table | None]:
         source = self.model_copy()
+        if not node.simulated:  # no message may change what a site's columns mean
+            source = source._with_rules(Adaptation.of_node(node.config))
+        elif files := self._client_files():  # now, before the files fail to fit each other
+            tests = [Path(self.test_path)] if self.test_path else []
+            self._require_files_for_rules({*files, *map(stem, tests)})
         source._as_release_1 = node.resumes_release_1
-        return source._tables(node)
+        source._names_read = read = set[str]()
+        tables = source._tables(node)
+        if node.simulated:
+            self._require_files_for_rules(read)
+        elif source.sites and not read:
+            raise InputError(f"{self.path} is no table, so the site's rules cannot adapt it.")
+        return tables
+
+    def _with_rules(self, rules: Adaptation) -> Self:
+        return self.model_copy(update={"sites": {EVERY_FILE: rules} if rules else None})
+
+    def _require_files_for_rules(self, names: set[str]) -> None:
+        if unknown := sorted({*(self.sites or ())} - names):
+            choices = f" {suggest(unknown[0], names)}" if names else ""
+            raise InputError(f"data.sites: no table is named '{unknown[0]}'.{choices}")
+
+    def _conditions(self) -> list[Condition]:
+        return [*map(Condition.parse, self.where or ())]
+
+    def _chosen_rows(
+        self, train: Table, test: Table | None, node: Node
+    ) -> tuple[Table, Table | None]:
+        return select_rows(train, test, self._conditions(), node)
+
+    def _unneeded(self, ignore: list[str]) -> list[str]:
+        """A column that is no input must still be read if a condition tests it."""
+        tested = [condition.column for condition in self._conditions()]
+        return [name for name in ignore if 0 not in find_names(tested, [name])]
 
     def _tables(self, node: Node) -> tuple[Table, Table | None]:
         path, test_path = Path(self.path), Path(self.test_path) if self.test_path else None
@@ -117,10 +181,25 @@ class File(TableSource):
             options["text_columns"] += [c.name for c in like.columns if c.categories is not None]
             options["shape"], options["task"] = self.shape or like.input_shape, like.task
         del options["path"]
-        table: Table | None = reader(path, **{k: v for k, v in options.items() if k in wanted})
+        options["ignore"] = self._unneeded(options["ignore"])
+
+        def read(options: Options) -> Table | None:
+            return reader(path, **{k: v for k, v in options.items() if k in wanted})
+
+        if self._names_read is not None:
+            self._names_read.add(stem(path))
+        if rules := self._rules_for(path):
+            strict = self._names_read is not None and like is None
+            table = read_adapted(read, options, rules, strict)
+        else:
+            table = read(options)
         if table is not None:
             table.rows_read = len(table) + sum(table.rows_left_out.values())
         return table
+
+    def _rules_for(self, path: Path) -> Adaptation | None:
+        rules = self.sites or {}
+        return rules.get(EVERY_FILE) or rules.get(stem(path))
 
     def _training_rows(self, path: Path, node: Node) -> Table:
         table = self._labelled(self.read(path), path, node)
@@ -145,7 +224,7 @@ class File(TableSource):
         tables, said = [], replace(node, notes=[])
         for path in files.values():
             table = self._training_rows(path, said)
-            tables.append(table.without([name for name in self.ignore if table.has(name)]))
+            tables.append(table.without([*filter(table.has, self._unneeded(self.ignore))]))
         unused = (path for path in visible(Path(self.path)) if path not in files.values())
         if beside := [path.name for path in unused if ending(path) in JSON_LINES]:
             node.note(f"{beside[0]} is no client: JSON counts only in a folder of nothing else.")

@@ -51,6 +51,12 @@ def usual_spellings(
     return {name: usual[key] for name, key in keys.items()}
 
 
+def value_keys(names: Sequence[str], *lists: Collection[str]) -> dict[str, str]:
+    """Equal keys for names that differ only in case or zeros, unless one of `lists` has such."""
+    twins = any(map(has_case_twins, lists)), any(map(has_number_twins, lists))
+    return {name: _key(name, *twins) for name in names}
+
+
 def _key(name: str, case_twins: bool, number_twins: bool) -> str:
     if number := plain_number(name):
         return re.sub(r"[.,]0$", "", name) if number_twins else number

@@ -82,6 +82,16 @@ class TableSource(LimitedSource):
         """The training table, and the test table if there is one."""
         raise NotImplementedError
 
+    def open_tables(self, node: Node) -> tuple[Table, Table | None]:
+        """The tables that a workload may use: as the site adapts them, then cut by `data.where`."""
+        train, test = self.tables(node)
+        return self._chosen_rows(train, test, node)
+
+    def _chosen_rows(
+        self, train: Table, test: Table | None, node: Node
+    ) -> tuple[Table, Table | None]:
+        return train, test
+
     def at_site(self, path: str) -> "TableSource":
         """The source that a real site uses in place of this one, to read its own `path`."""
         if "path" in type(self).model_fields:
@@ -122,7 +132,7 @@ class TableSource(LimitedSource):
     def client_count(self, clients: Partitioner) -> int | None:
         if (column := clients._client_column()) is None:
             return None
-        table = self.for_clients(clients).tables(Node({}, True))[0]
+        table = self.for_clients(clients).open_tables(Node({}, True))[0]
         return len(natural_owners(table, column)[1])
 
     def open(self, clients: Partitioner, seed: int, node: Node | None = None) -> ClientData:
@@ -131,7 +141,7 @@ class TableSource(LimitedSource):
             return self._open_site(clients, seed, node)
         if not node.simulated and "path" in type(self).model_fields:
             raise InputError("a real node reads only its own data. Set `data` in its node config.")
-        table, test = self.for_clients(clients).tables(node)
+        table, test = self.for_clients(clients).open_tables(node)
         by_file = FILE_COLUMN in table.names
         if by_file and clients.partition not in ("iid", "shared", "column"):
             node.note(f"Each file of {table.source} is a client: clients.partition does not apply.")
@@ -161,7 +171,8 @@ class TableSource(LimitedSource):
             )
         own, site = replace(node, notes=[]), f"site '{name}'"
         try:
-            table, test = self.at_site(str(node.config["data"])).for_clients(clients).tables(own)
+            source = self.at_site(str(node.config["data"])).for_clients(clients)
+            table, test = source.open_tables(own)
             if FILE_COLUMN in table.names:
                 table = table.without([FILE_COLUMN])
             owners = np.full(len(table), client)

@@ -12,10 +12,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedlab.base.errors import InputError
 from fedlab.base.text import read_text
+from fedlab.data.adaptation import NODE_KEY, Adaptation
 
 from .keys import PublicKeys
 
@@ -77,6 +78,18 @@ class SiteSettings(_Settings):
     max_delta: float | None = Field(None, gt=0, lt=1)
     privacy: str | None = None
     share_scores: bool | None = None
+    rename: Any = {}  # these four are checked together, as an Adaptation
+    missing: Any = []
+    recode: Any = {}
+    scale: Any = {}
+
+    @model_validator(mode="after")
+    def _adapts(self) -> Self:
+        self.adaptation()
+        return self
+
+    def adaptation(self) -> Adaptation:
+        return Adaptation.checked({k: getattr(self, k) for k in Adaptation.model_fields})
 
 
 S = TypeVar("S", bound=_Settings)
@@ -107,7 +120,10 @@ class Kit:
             problem = "it does not exist. Name a kit that `fedlab deploy init` wrote"
         except ValidationError as error:
             first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-            problem = f"{first['loc'][0]}: {first['msg']}"
+            key = "".join(map(str, first["loc"][:1]))
+            problem = f"{key}: " * bool(key) + first["msg"].removeprefix("Value error, ").rstrip(
+                "."
+            )
             if first["type"] == "extra_forbidden":
                 problem = f"unknown key '{first['loc'][0]}'. Use {', '.join(model.model_fields)}"
         except (OSError, ValueError) as error:
@@ -203,7 +219,10 @@ class SiteKit(Kit):
 
     def node_config(self, data: Path) -> dict[str, Any]:
         settings = self.settings
-        given = settings.model_dump(exclude={"server", "code", "model_folders"}, exclude_none=True)
+        apart = {"server", "code", "model_folders", *Adaptation.model_fields}
+        given = settings.model_dump(exclude=apart, exclude_none=True)
+        if rules := settings.adaptation():
+            given[NODE_KEY] = rules.model_dump_json()
         for key in given.keys() & {"attributes", "secret_file"}:
             given[key] = str(self.path / Path(given[key]).expanduser())
         folders = settings.model_folders.items()

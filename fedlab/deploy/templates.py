@@ -63,6 +63,16 @@ models = []
 # share_scores = false
 
 # Graph matching also takes attributes and secret_file (two paths), and min_anchors.
+
+# How this site's file becomes the table that the sites have agreed on. Keep these tables last.
+# [rename]
+# Alter = "age"
+# [missing]
+# chol = [0, "unk"]
+# [recode.sex]
+# w = "female"
+# [scale]
+# chol = 38.67
 """
 
 

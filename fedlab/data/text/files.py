@@ -70,13 +70,14 @@ class TextFile(TextSource, File):
             return self._passages(path)
         labels = [self.label] if isinstance(self.label, str) else self.label or []
         roles = [*self.categorical, *filter(None, [self.group_column, self.date_column])]
-        only = [*self.columns, *labels, *roles] if labels or self.is_causal else []
+        tested = [condition.column for condition in self._conditions()]
+        only = [*self.columns, *labels, *roles, *tested] if labels or self.is_causal else []
         table = super().read(path, like, free_text=self.columns, only=only, **options)
         table = with_texts(table, self.columns)
         if not (labels or self.is_causal):
             table.labels = labels = self._last_column(table, roles)
         used = table.positions(
-            [name for name in [*labels, *roles, *self.ignore] if table.has(name)]
+            [name for name in [*labels, *roles, *tested, *self.ignore] if table.has(name)]
         )
         table = table.without([name for at, name in enumerate(table.names) if at not in used])
         return self._without_empty(table)

@@ -1,0 +1,140 @@
+"""How a site's file becomes the federation's table: names, missing values, codes and units."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, ValidationError, model_validator
+
+from fedlab.base.errors import suggest
+from fedlab.plugins.settings import Settings
+
+from .names import folded_column
+
+NODE_KEY = "adaptation"
+"""In a real node's configuration: its rules, as JSON."""
+EVERY_FILE = "\0every"
+"""In `data.sites`: the name for rules that apply whatever a file is called."""
+
+Value = str | int | float | bool
+_FORMS = {
+    "rename": 'Alter = "age"',
+    "missing": 'missing = ["unk", -9], or in a table [missing] like chol = [0]',
+    "recode": 'w = "female", in a table [recode.COLUMN]',
+    "scale": "chol = 38.67, or like temp = { factor = 0.5, offset = -16 }",
+}
+
+
+def _undotted(table: Any) -> Any:
+    """TOML reads the unquoted keys `Sepal.Length` and `1.5` as tables in tables."""
+    if not isinstance(table, Mapping):
+        return table
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{rest}": item for rest, item in _undotted(value).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def _listed(codes: Any) -> Any:
+    if isinstance(codes, Mapping):
+        return {column: _listed(own) for column, own in _undotted(codes).items()}
+    return codes if isinstance(codes, list) else [codes]
+
+
+class Conversion(Settings):
+    """A value x becomes x · factor + offset."""
+
+    factor: float = 1.0
+    offset: float = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_factor(cls, given: Any) -> Any:
+        return given if isinstance(given, Mapping | Conversion) else {"factor": given}
+
+    @model_validator(mode="after")
+    def _keeps_values_apart(self) -> Self:
+        if self.factor == 0:
+            raise ValueError("a factor of 0 would erase the column.")
+        return self
+
+
+class Adaptation(Settings):
+    """One file's rules, which apply in this order. The last three take either name of a column."""
+
+    rename: Annotated[dict[str, str], BeforeValidator(_undotted)] = {}  # noqa: RUF012
+    """From a column's name in the file to its name in the experiment."""
+    missing: Annotated[list[Value] | dict[str, list[Value]], BeforeValidator(_listed)] = []  # noqa: RUF012
+    """Further codes for a missing value: a list for all columns, or one for each."""
+    recode: dict[str, Annotated[dict[str, Value], BeforeValidator(_undotted)]] = {}  # noqa: RUF012
+    """For a column, from a value in the file to the value that it stands for."""
+    scale: dict[str, Conversion] = {}  # noqa: RUF012
+    """For a column, the factor to the experiment's unit, or a `factor` and an `offset`."""
+
+    @model_validator(mode="after")
+    def _is_unambiguous(self) -> Self:
+        if not all(name.strip() and name.isprintable() for name in self.rename.values()):
+            raise ValueError("rename gives a column an empty or unprintable name.")
+        _require_distinct(self.rename.values(), str, "rename gives two columns the name")
+        _require_distinct(self.rename, str, "rename has two rules for")
+        for key, rules in self.by_column().items():
+            _require_distinct(rules, self.new_name, f"{key} has two rules for")
+        return self
+
+    def __bool__(self) -> bool:
+        return bool(self.rename or self.missing or self.recode or self.scale)
+
+    @classmethod
+    def checked(cls, rules: Any, prefix: str = "") -> Self:
+        """Raises a ValueError that names the rule, after `prefix`."""
+        try:
+            return cls.model_validate(rules)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        path = [str(part) for part in problem["loc"]]
+        if path and path[0] not in cls.model_fields:
+            raise ValueError(f"unknown key '{prefix}{path[0]}'. {suggest(path[0], _FORMS)}")
+        if problem["type"] == "value_error":
+            rule = prefix + ".".join(path)
+            text = problem["msg"].removeprefix("Value error, ")
+            raise ValueError(f"{rule.rstrip('.')}: {text}" if rule else text)
+        if not path:
+            raise ValueError(f"{prefix.rstrip('.')} should be a table with {', '.join(_FORMS)}.")
+        rule = ".".join(path[:1] if path[0] == "missing" else path[:2])
+        raise ValueError(f"{prefix}{rule} should be written like {_FORMS[path[0]]}.")
+
+    @classmethod
+    def of_node(cls, config: Mapping[str, Any]) -> Self:
+        return cls.model_validate(json.loads(config.get(NODE_KEY, "{}")))
+
+    def by_column(self) -> dict[str, Mapping[str, Any]]:
+        missing = self.missing if isinstance(self.missing, dict) else {}
+        return {"missing": missing, "recode": self.recode, "scale": self.scale}
+
+    def new_name(self, name: str) -> str:
+        """The experiment's name of a column, given that or the file's. Its own wins a tie."""
+        if folded_column(name) in map(folded_column, self.rename.values()):
+            return name
+        return self.renamed(name)
+
+    def renamed(self, name_in_file: str) -> str:
+        new = {folded_column(old): new for old, new in self.rename.items()}
+        return new.get(folded_column(name_in_file), name_in_file)
+
+    def in_file(self, names: Sequence[str]) -> list[str]:
+        """The file's names of these columns, less those that it has only under a new name."""
+        old = {folded_column(new): old for old, new in self.rename.items()}
+        gone = {*map(folded_column, self.rename)} - {*old}
+        keys = map(folded_column, names)
+        return [old.get(k, name) for name, k in zip(names, keys, strict=True) if k not in gone]
+
+
+def _require_distinct(names: Iterable[str], meaning: Callable[[str], str], problem: str) -> None:
+    seen = set()
+    for name in names:
+        if (key := folded_column(meaning(name))) in seen:
+            raise ValueError(f"{problem} '{name}'. Keep one.")
+        seen.add(key)
