@@ -11,15 +11,16 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fedlab.base.process import tune_process
-from fedlab.core import InputError, Node, Tree
+from fedlab.core import InputError, Node, SiteRule, Tree
 from fedlab.protocol import wire
 from fedlab.protocol.config import validate
+from fedlab.protocol.disclosure import Disclosure
 from fedlab.protocol.engine import LostState, Store
 from fedlab.protocol.run_folder import is_disk_full
 
 from .host import Host
-from .site.confinement import SiteRule
-from .site.serving import Site, discreet
+from .site.gate import told_error
+from .site.serving import Site
 from .store import DiskStore
 
 Serving = AbstractContextManager[Host]
@@ -100,7 +101,7 @@ def _explain(error: Exception, context: Context) -> tuple[int, str]:
         return wire.DISK_FULL, "its disk is full"
     code = wire.BAD_INPUT if isinstance(error, InputError) else wire.NODE_FAILED
     if _is_site(context):
-        return code, discreet(error, context.node_config)
+        return code, told_error(error, Disclosure.of(context.node_config))
     return code, str(error) if code == wire.BAD_INPUT else traceback.format_exc()
 
 

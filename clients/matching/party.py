@@ -44,7 +44,7 @@ class Parties(ClientHalf[MatchingExperiment]):
         super().__init__(experiment, node)
         self._settings = experiment.matching
         self._graphs: dict[int, tuple[Graph, bytes]] = {}
-        floors = (int(node.config.get(key, 0)) for key in ("min-anchors", "min-count"))
+        floors = int(node.config.get("min-anchors", 0)), node.disclosure.min_count
         self._min_anchors = max(MIN_ANCHORS, *floors)
 
     def describe(self, shard: range) -> Tree:

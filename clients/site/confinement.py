@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from fedlab.core import Experiment, InputError, Settings
+from fedlab.core import Experiment, InputError, Settings, SiteRule
 from fedlab.plugins import registry, user_code
 from fedlab.plugins.compatibility import check_compatible
 from fedlab.plugins.settings import absolute
@@ -17,10 +17,6 @@ from fedlab.plugins.settings import absolute
 _FEDLABS_OWN = ("fedlab", "clients", "server", "strategies")
 
 S = TypeVar("S", bound=Settings)
-
-
-class SiteRule(InputError):
-    """A refusal by a site's own rules. Its text never quotes the data."""
 
 
 @contextmanager
@@ -106,7 +102,10 @@ def confined_experiment(raw: Mapping[str, Any], folder: Path) -> Experiment:
         problem = error.errors()[0]
         key, text = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
         raise SiteRule(f"{key}: {text}" if key else text) from None
-    check_compatible(experiment.part_traits())
+    try:
+        check_compatible(experiment.part_traits())
+    except InputError as error:
+        raise SiteRule(str(error)) from None
     return _without_files(experiment, folder)
 
 

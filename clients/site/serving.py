@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -12,53 +11,14 @@ from typing import Any
 from flwr.app import ConfigRecord, Context
 
 from fedlab.base.process import tune_process
-from fedlab.core import Experiment, InputError, Node, Property, Reply, Tree
+from fedlab.core import Node, SiteRule, Tree
 from fedlab.protocol.run_folder import write_atomically
-from fedlab.protocol.wire import Exchange, NodeAnswer, NodeCall, node_answer
 
 from ..host import Host
 from ..store import DiskStore
-from .confinement import SiteRule, confined_experiment, only_allowed_code
+from .confinement import confined_experiment, only_allowed_code
+from .gate import SiteHost, admit
 from .privacy_limit import check_privacy_limit
-
-KEPT_BACK = "the site keeps the details in its own log, as it has a min-count"
-
-logger = logging.getLogger("fedlab")
-
-
-class SiteHost(Host):
-    """It hosts one client, and holds back what would describe fewer rows than `min-count`."""
-
-    @property
-    def _least(self) -> int:
-        return int(self.node.config["min-count"])
-
-    def exchange(self, message: Exchange) -> list[NodeAnswer]:
-        own = self.node.config["partition-id"]
-        if any(call["clients"] != [own] for call in message["calls"]):
-            raise SiteRule(f"it is client {own}, and answers for no other.")
-        answers = super().exchange(message)
-        if self._least == 1:
-            return answers
-        return [self._vetted(own, *pair) for pair in zip(message["calls"], answers, strict=True)]
-
-    def take_notes(self) -> list[str]:
-        notes = super().take_notes()
-        for text in notes:
-            logger.warning("%s", text)
-        return notes if self._least == 1 else []
-
-    def _vetted(self, client: int, call: NodeCall, answer: NodeAnswer) -> NodeAnswer:
-        sums = Reply(weight=answer["weight"], metrics=answer["metrics"])
-        if reason := answer["dropped"].get(client):
-            logger.warning("round %s, %s: %s", call["round"], call["step"], reason)
-            reason = f"its step failed; {KEPT_BACK}"
-        elif 0 < self.experiment.rows_behind(sums, call["read_only"]) < self._least:
-            reason = f"its answer would rest on fewer rows than its min-count, {self._least}"
-        else:
-            return answer
-        # The state that the step stored is never named by the server, so it never happened.
-        return node_answer(Reply(dropped={client: reason}), [], 0)
 
 
 class Site:
@@ -82,32 +42,16 @@ class Site:
                 self._current = None  # the old rows go before the new ones come
                 experiment = confined_experiment(json.loads(run["config"]), folder)
                 check_privacy_limit(experiment, config)
-                _check_min_count(experiment, config)
                 tune_process(experiment.threads)
                 node = Node(
                     config, simulated=False, folder=folder, resumes_release_1="release" in run
                 )
+                admit(experiment, node)
                 self._current = key, SiteHost(experiment, node, DiskStore(folder))
             host = self._current[1]
             assert isinstance(host.store, DiskStore)
             with closing(host.store):
                 yield host
-
-
-def discreet(error: Exception, own: Mapping[str, Any]) -> str:
-    """What a site tells the server of an error, whose text may quote the data."""
-    expected = isinstance(error, InputError)
-    logger.warning("refused a request: %s", error, exc_info=None if expected else error)
-    if isinstance(error, SiteRule) or own.get("min-count", 1) == 1:
-        return str(error) if expected else f"{type(error).__name__}: {error}"
-    what = "its data or the experiment does not fit" if expected else type(error).__name__
-    return f"{what}; {KEPT_BACK}."
-
-
-def _check_min_count(experiment: Experiment, config: Mapping[str, Any]) -> None:
-    for part in experiment.part_traits():
-        if config["min-count"] > 1 and (why := part.needs.get(Property.SMALL_GROUPS)):
-            raise SiteRule(f"it has a min-count of {config['min-count']}, but {why}.")
 
 
 def _configuration(own: Mapping[str, Any], run: Tree, folder: Path) -> dict[str, Any]:

@@ -119,7 +119,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
             sums = added(pool.rows, pool, partial(model.start_statistics, outputs=self._outputs))
         else:
             raise InputError("this model does not start from the data.")
-        if any(has_few(table, self.node.config.get("min-count", 1)) for table in sums.values()):
+        if any(has_few(table, self.node.disclosure.min_count) for table in sums.values()):
             return Update(weight=0)
         return Update(per_row(sums, pool), float(pool.sizes[0]))
 
@@ -232,7 +232,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
 
     def _share(self, scored: Scored, apart: bool) -> None:
         """Hold back counts that are too small. Apart, a client sends its metrics, not tables."""
-        least, withheld = self.node.config.get("min-count", 1), set[str]()
+        least, withheld = self.node.disclosure.min_count, set[str]()
         if least > 1:
             for prefix, tables in scored.statistics.items():
                 for name in self._scorer.coarsen(tables, least):

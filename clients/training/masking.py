@@ -27,7 +27,7 @@ class Masker:
         if not node.simulated:
             self._credentials = Credentials.of_site(node.config, experiment.population)
         # The true weight is masked. This one only says that the answer counts.
-        self._weight = float(node.config.get("min-count", 1))
+        self._weight = float(node.disclosure.min_count)
 
     def answer(self, client: Client) -> Update:
         steps: dict[str, Callable[[_Party, Tree], Tree]]

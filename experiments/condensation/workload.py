@@ -145,7 +145,7 @@ class Clients(ClientHalf["Condensation"]):
     @step
     def condense(self, client: Client) -> Update:
         settings, pool = self.experiment.condense, self._data.train([client.id])
-        numbers, least = torch.from_numpy(pool.row_numbers()), self.node.config.get("min-count", 1)
+        numbers, least = torch.from_numpy(pool.row_numbers()), self.node.disclosure.min_count
         labels = pool.rows.targets[numbers]
         rows = {label: numbers[labels == label] for label in labels.unique().tolist()}
         if not (classes := [label for label, own in rows.items() if len(own) >= least]):

@@ -49,7 +49,7 @@ MAX_OVERLAP = 0.1
 class Clients(ClientHalf["PrincipalComponents"]):
     def __init__(self, experiment: "PrincipalComponents", node: Node) -> None:
         super().__init__(experiment, node)
-        if 0 < experiment.eigengame.batch_size < node.config.get("min-count", 1):
+        if 0 < experiment.eigengame.batch_size < node.disclosure.min_update_rows:
             raise InputError("eigengame.batch_size is less than this site's min-count.")
         self._data = experiment.source.open(experiment.clients, experiment.seed, node)
 

@@ -118,7 +118,10 @@ class Parties(ClientHalf[Vertical]):
     def score(self, client: Client) -> Update:
         party, rows = self._loaded(client), client.payload["rows"]
         rules = self.node.config
-        if len(rows) < rules.get("min-count", 1) or rules.get("share-scores", True) is not True:
+        if (
+            len(rows) < self.node.disclosure.min_count
+            or rules.get("share-scores", True) is not True
+        ):
             return Update()
         with torch.no_grad():
             outputs = party.outputs(client.id, rows, client.payload["others"])

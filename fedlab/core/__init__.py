@@ -21,6 +21,7 @@ from fedlab.plugins import registry as registry
 from fedlab.plugins.compatibility import Property
 from fedlab.plugins.registry import find
 from fedlab.plugins.settings import FilePath, Plugin, PluginName, Settings
+from fedlab.protocol.disclosure import SiteRule, headcount
 from fedlab.protocol.overview import Overview
 from fedlab.protocol.stages import StagedClients, StagedServer
 from fedlab.protocol.updates import Metrics, Reply, Update
@@ -109,6 +110,7 @@ __all__ = [
     "ServerHalf",
     "ServerOptimizer",
     "Settings",
+    "SiteRule",
     "StagedClients",
     "StagedServer",
     "Strategy",
@@ -129,6 +131,7 @@ __all__ = [
     "dense",
     "find",
     "generator",
+    "headcount",
     "natural_clients",
     "overview_of",
     "read_bytes",

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedlab.base.codec import Tree
 from fedlab.base.errors import InputError
 from fedlab.base.randomness import generator
+from fedlab.protocol.disclosure import Disclosure, SiteRule
 from fedlab.protocol.workload import Node
 
 from .partition import Partitioner, follow
@@ -104,15 +105,15 @@ class ExampleSource(LimitedSource):
         if not len(rows[0]):
             raise InputError("the data has no example left to train on. Hold out fewer.")
         if at_site:
-            if len(rows[0]) < int(node.config.get("min-count", 1)):
-                raise InputError("the site has fewer examples than the least that it may report.")
+            if len(rows[0]) < node.disclosure.min_count:
+                raise SiteRule("the site has fewer examples than the least that it may report.")
             owners = [np.full(len(own), int(node.config["partition-id"])) for own in rows]
         elif examples.owners is not None:
             numbers = _client_numbers(np.asarray(examples.owners), len(parts), clients, node)
             owners = [numbers[own] for own in rows]
         else:
             owners = _assign_clients(strata, rows, clients, generator(seed, "partition"))
-        return _ExampleData(examples, rows, owners, clients)
+        return _ExampleData(examples, rows, owners, clients, node.disclosure)
 
     def split(self, strata: np.ndarray, seed: int) -> np.ndarray:
         """The part of each example, for data without a split of its own."""
@@ -175,8 +176,11 @@ class _ExampleData(PartitionedData):
         rows: list[np.ndarray],
         owners: list[np.ndarray],
         clients: Partitioner,
+        rules: Disclosure,
     ) -> None:
-        super().__init__(owners=owners, count=clients.count, overlapping=clients.overlapping)
+        super().__init__(
+            owners=owners, count=clients.count, overlapping=clients.overlapping, rules=rules
+        )
         self._examples = examples
         everything = Rows(examples, examples.targets)
         for part, own in enumerate(rows):

@@ -1,7 +1,9 @@
 """A user's own file or folder as a data source."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,11 +13,13 @@ from pydantic import Field, PrivateAttr, field_validator
 from fedlab.base.errors import InputError, suggest
 from fedlab.plugins import registry
 from fedlab.plugins.settings import FilePath, PluginName
+from fedlab.protocol.disclosure import Disclosure, Shareable
 from fedlab.protocol.workload import Node
 
 from .adaptation import EVERY_FILE, Adaptation
 from .adapting import Options, read_adapted
 from .assignment import FILE_COLUMN
+from .column_rules import read_allowed, with_private_columns
 from .conditions import MAX_CONDITIONS, Condition
 from .formats import JSON_LINES, client_files, ending, format_of, published_split, stem, visible
 from .joining import join
@@ -61,6 +65,7 @@ class File(TableSource):
     """In a simulation: `rename`, `missing`, `recode` and `scale` for the file of each name."""
 
     _as_release_1: bool = PrivateAttr(False)
+    _disclosure: Disclosure = PrivateAttr(default_factory=Disclosure)
     _names_read: set[str] | None = PrivateAttr(None)
     """While a run's tables are read: the files so far. Only then must every rule match."""
 
@@ -109,7 +114,7 @@ class File(TableSource):
         elif files := self._client_files():  # now, before the files fail to fit each other
             tests = [Path(self.test_path)] if self.test_path else []
             self._require_files_for_rules({*files, *map(stem, tests)})
-        source._as_release_1 = node.resumes_release_1
+        source._as_release_1, source._disclosure = node.resumes_release_1, node.disclosure
         source._names_read = read = set[str]()
         tables = source._tables(node)
         if node.simulated:
@@ -138,6 +143,9 @@ class File(TableSource):
         """A column that is no input must still be read if a condition tests it."""
         tested = [condition.column for condition in self._conditions()]
         return [name for name in ignore if 0 not in find_names(tested, [name])]
+
+    def _reads_columns(self, path: str) -> bool:
+        return True
 
     def _tables(self, node: Node) -> tuple[Table, Table | None]:
         path, test_path = Path(self.path), Path(self.test_path) if self.test_path else None
@@ -183,16 +191,16 @@ class File(TableSource):
         del options["path"]
         options["ignore"] = self._unneeded(options["ignore"])
 
-        def read(options: Options) -> Table | None:
+        def read_as_it_is(options: Options) -> Table | None:
             return reader(path, **{k: v for k, v in options.items() if k in wanted})
 
+        read: Callable[[Options], Table | None] = read_as_it_is
         if self._names_read is not None:
             self._names_read.add(stem(path))
         if rules := self._rules_for(path):
             strict = self._names_read is not None and like is None
-            table = read_adapted(read, options, rules, strict)
-        else:
-            table = read(options)
+            read = partial(read_adapted, read, rules=rules, strict=strict)
+        table = read_allowed(read, options, self._disclosure)
         if table is not None:
             table.rows_read = len(table) + sum(table.rows_left_out.values())
         return table
@@ -236,6 +244,7 @@ class File(TableSource):
                 f"There are {len(notes) - 10} more such notes on {self.path}. Of its "
                 f"{joined.rows_read:,} rows, {joined.rows_read - len(joined):,} are left out."
             )
+        joined = with_private_columns(joined, self._disclosure)
         origin = np.repeat(np.arange(len(tables), dtype=float), [*map(len, tables)])
         return joined.with_column(Column(FILE_COLUMN, tuple(files)), origin)
 
@@ -275,5 +284,6 @@ class File(TableSource):
                 "language model, set data.task=causal-lm, and in a table also data.text."
             )
         last = table.columns[-1].name
-        node.note(f"Predicting the last column, '{last}'. Set data.label for another.")
+        node.note(Shareable(f"Predicting the last column, '{last}'. Set data.label for another."))
+        table.label_is_guess = True
         return [last]

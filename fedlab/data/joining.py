@@ -32,8 +32,11 @@ def join(tables: list[Table], source: str) -> Table:
     columns = [_unify(parts, index) for index in range(len(names))]
     values = [part.values for part in parts]
     sparse = all(map(issparse, values))
+    people = [table.people for table in tables if table.people is not None]
     return replace(
         first,
+        private=frozenset().union(*(table.private for table in tables)),
+        people=np.concatenate(people) if people else None,
         values=vstack(values, "csr") if sparse else np.vstack([part.dense() for part in parts]),
         columns=columns,
         labels=labels,

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedlab.base.codec import Tree
 from fedlab.base.errors import InputError
+from fedlab.protocol.disclosure import Disclosure, Shareable, SiteRule
 
 from .census import take_census
 from .labels import UnknownClass
@@ -15,9 +16,16 @@ from .profile import profile
 from .rows import Pool, Rows
 from .schema import Schema
 from .sensitive import memberships
+from .small_counts import without_small_counts, without_unused
 from .source import ClientData
+from .spelling import recode
 from .splits import TEST, TRAIN, VALIDATION
-from .table import Table
+from .table import Table, as_categories
+
+_RARE_CLASS = (
+    "it holds a class that is too rare for any site to report. "
+    "List all classes in data.class_names."
+)
 
 
 @dataclass(kw_only=True)
@@ -26,7 +34,7 @@ class PartitionedData(ClientData):
     """The client of each training, validation and test row."""
     count: int
     overlapping: bool = False
-    min_count: int = 1
+    rules: Disclosure = field(default_factory=Disclosure)
 
     def __post_init__(self) -> None:
         self._sizes = [np.bincount(own, minlength=self.count) for own in self.owners]
@@ -67,7 +75,7 @@ class PartitionedData(ClientData):
         return self._pools[TRAIN], self._pools[TEST]
 
     def _holders(self, part: int, shard: range) -> list[int]:
-        enough = np.flatnonzero(self._sizes[part] >= self.min_count)
+        enough = np.flatnonzero(self._sizes[part] >= self.rules.min_count)
         return [client for client in enough.tolist() if client in shard]
 
     def _set_rows(self, part: int, rows: Rows, numbers: np.ndarray) -> None:
@@ -77,7 +85,7 @@ class PartitionedData(ClientData):
         starts = np.cumsum(sizes) - sizes
         if part != TRAIN:
             # A score over too few rows is a statistic too, so they are not there to be asked for.
-            sizes = sizes * (sizes >= self.min_count)
+            sizes = sizes * (sizes >= self.rules.min_count)
         elif self.overlapping:
             starts, sizes = np.zeros_like(starts), np.full_like(sizes, len(members))
         self._pools[part] = Pool(rows, members, starts, sizes)
@@ -99,11 +107,16 @@ class TableData(PartitionedData):
     """Whether the test rows came apart from the others."""
     encoder: Callable[[Table, Schema], Rows] | None = None
     """For inputs that the schema alone cannot encode."""
+    note: Callable[[str], None] = lambda text: None
 
     def census(self, shard: range) -> Tree:
         own = np.flatnonzero(self.owners[TRAIN] % shard.step == shard.start)
         rows = self.tables[TRAIN].take(own)
-        census = take_census(rows, self.standardize, self.min_count, self.simulated)
+        census = take_census(rows, self.standardize, self.rules.min_count, self.simulated)
+        if not self.simulated:
+            census = without_unused(census)
+        if self.rules.min_count > 1 and not self.rules.release_1:
+            census = without_small_counts(census, rows, self.rules)
         if self.simulated:
             census["row_counts"] = self.row_counts(shard)
         if self.simulated and shard.start == 0:
@@ -115,11 +128,32 @@ class TableData(PartitionedData):
         return census | self.schema_settings | {"clients": names}
 
     def prepare(self, schema: Schema) -> None:
+        if schema.task == "classification" and self.rules.min_count > 1:
+            self._leave_out_unknown_classes(schema)
         for part, table in enumerate(self.tables):
             self._set_rows(part, self._encode(table, schema), np.arange(len(table)))
         if schema.task == "classification" and len(schema.outputs) < 2:
             raise InputError(f"'{schema.labels[0]}' has one class only. Check data.label.")
         self._pools[TRAIN].rows.augment = self.augment
+
+    def keep(self, part: int, chosen: np.ndarray) -> None:
+        """Leave out the other rows of this part, and all of them if too few people remain."""
+        if self.tables[part].headcount(chosen) < self.rules.min_count:
+            if part == TRAIN:
+                raise SiteRule("it has fewer training rows than the least that it may report.")
+            chosen = np.zeros_like(chosen)
+        self.tables[part] = self.tables[part].take(np.flatnonzero(chosen))
+        self.owners[part] = self.owners[part][chosen]
+        self._sizes[part] = np.bincount(self.owners[part], minlength=self.count)
+
+    def _leave_out_unknown_classes(self, schema: Schema) -> None:
+        if self.rules.release_1 or len(schema.outputs) < 2:
+            return
+        for part, table in enumerate(self.tables):
+            column, codes = as_categories(*table.column(table.labels[0]))
+            if not (known := recode(codes, column.categories or (), schema.outputs) >= 0).all():
+                self.note(Shareable(f"Some rows are left out: {_RARE_CLASS}"))
+                self.keep(part, known)
 
     def _encode(self, table: Table, schema: Schema) -> Rows:
         try:
@@ -128,9 +162,6 @@ class TableData(PartitionedData):
             groups = memberships(table, schema.sensitive)
             return Rows(schema.encode_inputs(table), schema.encode_targets(table), sensitive=groups)
         except UnknownClass:
-            if self.min_count == 1:
+            if self.rules.min_count == 1:
                 raise
-            raise InputError(
-                f"{table.source} holds a class that is too rare for any site to report. "
-                "List all classes in data.class_names."
-            ) from None
+            raise SiteRule(_RARE_CLASS) from None

@@ -108,6 +108,10 @@ class DataSource(Plugin):
         """The settings of `file` with which new rows are read for a trained model."""
         return {}
 
+    def _reads_columns(self, path: str) -> bool:
+        """Whether a site's rules on columns apply when it reads `path` for this source."""
+        return False
+
     def _ignored_columns(self) -> list[str]:
         """The columns of those rows that are no inputs."""
         return []

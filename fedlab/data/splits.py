@@ -1,6 +1,8 @@
 """Which rows train, validate and test: at random, by group or by date."""
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 TRAIN, VALIDATION, TEST = range(3)
 
@@ -20,6 +22,22 @@ def by_group(
 def by_date(dates: np.ndarray, validation: float, test: float) -> np.ndarray:
     """The latest rows test, and those before them validate. Equal dates stay together."""
     return _cut(np.unique(-dates, return_inverse=True)[1], validation, test)
+
+
+def joint_groups(groups: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """Groups that share a person become one."""
+    first, second = (np.unique(own, return_inverse=True)[1] for own in (groups, people))
+    size = 2 * len(first)
+    links = coo_array((np.ones(len(first)), (first, len(first) + second)), (size, size))
+    return connected_components(links, directed=False)[1][first]
+
+
+def last_dates(dates: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """For each row, the date of its person's last row. So no training row is after the cut."""
+    distinct, person = np.unique(people, return_inverse=True)
+    last = np.full(len(distinct), -np.inf)
+    np.maximum.at(last, person, dates)
+    return last[person]
 
 
 def _cut(ranks: np.ndarray, validation: float, test: float) -> np.ndarray:

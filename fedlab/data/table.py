@@ -21,6 +21,14 @@ DAY_FIRST, MONTH_FIRST, DATE = DATES = "day first", "month first", "date"
 """The notations of a column of dates. The last one shows no order of day and month."""
 
 
+class NoColumn(InputError):
+    """A setting names a column that the table lacks. A site may repeat that name."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.column = name
+
+
 @dataclass(frozen=True)
 class Column:
     name: str
@@ -61,6 +69,11 @@ class Table:
     """How many rows the source had, with those left out. `take` keeps it. 0 if not counted."""
     rows_left_out: dict[str, int] = field(default_factory=dict)
     """How many of those were left out, by reason, such as "totals" or "no label"."""
+    people: np.ndarray | None = None
+    """At a site that names its `person` column: a code of each row's person."""
+    private: frozenset[str] = frozenset()
+    """At a site: the columns with so many levels that their values must not leave it."""
+    label_is_guess: bool = False
 
     def __len__(self) -> int:
         return self.values.shape[0]
@@ -84,13 +97,22 @@ class Table:
             return self
         arrays = None if self.arrays is None else self.arrays[rows]
         lines = self.lines[rows] if len(self.lines) == len(self) else self.lines[:0]
-        return replace(self, values=self.values[rows], arrays=arrays, lines=lines)
+        people = None if self.people is None else self.people[rows]
+        return replace(self, values=self.values[rows], arrays=arrays, lines=lines, people=people)
+
+    def headcount(self, chosen: np.ndarray | None = None) -> int:
+        """The people behind all rows, or behind those of a mask. By default each row is one."""
+        if self.people is None:
+            return len(self) if chosen is None else int(chosen.sum())
+        return len(np.unique(self.people if chosen is None else self.people[chosen]))
 
     def positions(self, names: Sequence[str]) -> list[int]:
         found = find_names(names, self.names)
         if -1 in found:
             name = names[found.index(-1)]
-            raise InputError(f"{self.source} has no column '{name}'. {suggest(name, self.names)}")
+            raise NoColumn(
+                f"{self.source} has no column '{name}'. {suggest(name, self.names)}", name
+            )
         return found
 
     def has(self, name: str) -> bool:
@@ -100,7 +122,8 @@ class Table:
         table = self._padded(names) if self.open_ended else self
         positions = table.positions(names)
         columns = [table.columns[index] for index in positions]
-        return Table(table.values[:, positions], columns, source=self.source)
+        values = table.values[:, positions]
+        return Table(values, columns, source=self.source, people=self.people, private=self.private)
 
     def without(self, names: Sequence[str]) -> "Table":
         if not (gone := set(self.positions(names))):

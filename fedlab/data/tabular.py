@@ -9,12 +9,15 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from fedlab.base.errors import InputError
 from fedlab.base.randomness import generator
+from fedlab.protocol.disclosure import Shareable
 from fedlab.protocol.workload import Node
 
 from . import splits
 from .assignment import FILE_COLUMN, assign_clients, identifiers, known_owners, natural_owners
+from .at_site import private_inputs, said_by_site, site_client, vet_label, without_trained
 from .augment import crop_and_flip
 from .census import MAX_CATEGORIES, agree_on_schema, take_census
+from .column_rules import with_private_columns
 from .labels import look_like_classes, task_of, with_classes
 from .partition import Partitioner, rows_by_value
 from .partitioned import TableData
@@ -161,29 +164,30 @@ class TableSource(LimitedSource):
     def _ignored_columns(self) -> list[str]:
         return self.ignore
 
+    def _reads_columns(self, path: str) -> bool:
+        own = self.at_site(path)
+        return type(own) is not type(self) and own._reads_columns(path)
+
     def _open_site(self, clients: Partitioner, seed: int, node: Node) -> ClientData:
-        client, least = int(node.config["partition-id"]), int(node.config.get("min-count", 1))
-        name, sites = str(node.config.get("name", client)), node.config.get("num-partitions")
-        if clients.count != int(sites or clients.count) or client >= clients.count:
-            raise InputError(
-                f"clients.count is {clients.count}, but there are {sites} sites. "
-                f"Set clients.count={sites}."
-            )
-        own, site = replace(node, notes=[]), f"site '{name}'"
-        try:
-            source = self.at_site(str(node.config["data"])).for_clients(clients)
-            table, test = source.open_tables(own)
+        client, rules = site_client(clients, node), node.disclosure
+        name, own = str(node.config.get("name", client)), replace(node, notes=[])
+        source, path = self, str(node.config["data"])
+        if rules.person and find_names([rules.person], [self.group_column or ""]) == [0]:
+            source = self.model_copy(update={"group_column": None})  # the site sees to that
+        with said_by_site(name, own, node):
+            table, test = source.at_site(path).for_clients(clients).open_tables(own)
             if FILE_COLUMN in table.names:
                 table = table.without([FILE_COLUMN])
+            if not source._reads_columns(path):
+                table = with_private_columns(table, rules)
+            test = without_trained(test, table, own)
             owners = np.full(len(table), client)
-            data = self._partition(table, test, owners, {client: name}, clients, seed, own)
-        except InputError as error:
-            raise InputError(f"{site}: {error}") from None
-        if len(data.tables[splits.TRAIN]) < least:
-            raise InputError(f"{site} has fewer training rows than the least that it may report.")
-        for text in own.notes:
-            node.note(f"At {site}: {text}")
-        data.tables, data.min_count = [replace(t, source=site) for t in data.tables], max(least, 1)
+            data = source._partition(table, test, owners, {client: name}, clients, seed, own)
+        data.tables = [replace(table, source=f"site '{name}'") for table in data.tables]
+        data.rules, data.note = rules, node.note
+        for part, table in enumerate(data.tables):
+            if table.headcount() < rules.min_count:
+                data.keep(part, np.zeros(len(table), bool))
         return data
 
     def _partition(
@@ -202,6 +206,8 @@ class TableSource(LimitedSource):
         parts = self._split(table, owners, apart, test is None, seed, node.resumes_release_1)
         rows = [self._subset(np.flatnonzero(parts == part), seed, part) for part in range(3)]
         typed = self._typed(self._inputs_and_labels(table, column), node)
+        if not node.simulated:
+            vet_label(typed, listed=bool(self.class_names))
         tables = [typed.take(own) for own in rows]
         if test is not None:
             test = test.take(self._subset(np.arange(len(test)), seed, splits.TEST))
@@ -220,6 +226,7 @@ class TableSource(LimitedSource):
         left_out = identifiers(tables[splits.TRAIN], known[splits.TRAIN] if apart else None)
         self._require_more_than_prose(tables[splits.TRAIN], left_out)
         self._tell_of_columns(tables[splits.TRAIN], left_out, node)
+        left_out += private_inputs(tables[splits.TRAIN].without(left_out), node)
         tables[splits.TRAIN] = tables[splits.TRAIN].without(left_out)
         if (self.crop or self.flip) and len(typed.input_shape) != 3:
             raise InputError(
@@ -277,11 +284,17 @@ class TableSource(LimitedSource):
             if missing := np.isnan(keys).sum():
                 raise InputError(f"{missing} rows of {table.source} miss '{name}'. Fill them in.")
 
+        by_group = bool(self.group_column) or table.people is not None
+        if table.people is not None and self.date_column:
+            keys = splits.last_dates(keys, table.people)
+        elif table.people is not None:
+            keys = splits.joint_groups(keys, table.people) if name else table.people
+
         def split(keys: np.ndarray, *client: int) -> np.ndarray:
             if self.date_column:
                 return splits.by_date(keys, *fractions)
             rng = generator(seed, "split", *client)
-            if self.group_column:
+            if by_group:
                 return splits.by_group(keys, *fractions, rng)
             return splits.at_random(len(keys), *fractions, rng)
 
@@ -323,9 +336,8 @@ class TableSource(LimitedSource):
                 taken, other = (
                     ("classes", "regression") if classes else ("amounts", "classification")
                 )
-                node.note(
-                    f"Taking the numbers in '{label.name}' as {taken}. Else set data.task={other}."
-                )
+                guess = f"Taking the numbers in '{label.name}' as {taken}."
+                node.note(Shareable(f"{guess} Else set data.task={other}."))
         if not task and not label.declared and len(table.labels) == 1:
             check_label(table, self.max_categories, node.note)
         table.task = task_of(table)
@@ -354,7 +366,7 @@ class TableSource(LimitedSource):
             node.note(f"{text} It looks like free text. {hint(name)}" if name in prose else text)
 
         for name in left_out:
-            note(name, f"Left out the column '{name}': it differs in nearly every row.")
+            note(name, Shareable(f"Left out the column '{name}': it differs in nearly every row."))
         inputs = set(train.input_names())
         for index, column in enumerate(train.columns):
             count = len(column.categories or ())

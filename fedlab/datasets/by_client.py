@@ -9,12 +9,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from fedlab.base.randomness import seeded_globals
 from fedlab.core import FilePath, InputError, Node, Partitioner, PluginName
+from fedlab.data.at_site import site_client
 from fedlab.plugins import registry
 
 from .item_reader import ItemReader, ItemSettings
 from .item_survey import Items, split, survey
 from .items import reading
-from .lazy import LazyData, site_client
+from .lazy import LazyData
 
 _HELD_CLIENTS = 16
 _NOTES = 10

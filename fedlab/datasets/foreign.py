@@ -21,6 +21,7 @@ from fedlab.core import (
     Table,
     TableSource,
 )
+from fedlab.data.at_site import site_client
 from fedlab.data.source import ClientData
 from fedlab.data.table import require_room
 from fedlab.plugins import registry
@@ -29,7 +30,7 @@ from .item_reader import ItemReader, ItemSettings, TaskName
 from .item_survey import Items, dealt, split, survey
 from .item_table import ItemTable, ItemTableData, NoTable, read_table
 from .items import reading
-from .lazy import LazyData, site_client
+from .lazy import LazyData
 
 _FOR_TABLES = ("crop", "flip", "group_column", "date_column", "sensitive", "sensitive_amounts")
 

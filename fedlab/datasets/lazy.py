@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedlab.base.randomness import seeded_globals
-from fedlab.core import InputError, Node, Partitioner, Pool, Rows, Schema, Tree
+from fedlab.core import InputError, Node, Pool, Rows, Schema, Tree
 from fedlab.data.rows import on_device
 from fedlab.data.source import ClientData
 from fedlab.data.splits import TEST, TRAIN, VALIDATION
@@ -82,7 +82,7 @@ class LazyData(ClientData):
         node: Node,
     ) -> None:
         self._reader, self._find, self._holdings = reader, find, cache(holdings)
-        self._least = 1 if node.simulated else max(int(node.config.get("min-count", 1)), 1)
+        self._least = node.disclosure.min_count
 
     def census(self, shard: range) -> Tree:
         held = [self._holdings(client) for client in shard]
@@ -170,14 +170,3 @@ def _surveyed_targets(held: list[Items], schema: Schema) -> Tensor:
 def _class_counts(parts: list[Items]) -> np.ndarray:
     """How many items have each class."""
     return np.bincount(np.concatenate([np.empty(0, int), *(p.classes.indices for p in parts)]))
-
-
-def site_client(clients: Partitioner, node: Node) -> int:
-    """The one client of a real site."""
-    client, sites = int(node.config["partition-id"]), node.config.get("num-partitions")
-    if clients.count != int(sites or clients.count) or client >= clients.count:
-        raise InputError(
-            f"clients.count is {clients.count}, but there are {sites} sites. "
-            f"Set clients.count={sites}."
-        )
-    return client

@@ -10,13 +10,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedlab.base.errors import InputError
 from fedlab.base.text import read_text
 from fedlab.data.adaptation import NODE_KEY, Adaptation
+from fedlab.protocol.disclosure import MIN_COUNT
 
 from .keys import PublicKeys
 
@@ -66,7 +67,13 @@ class SiteSettings(_Settings):
     name: str
     server: str
     data: str | None = None
-    min_count: int = Field(1, ge=1)
+    version: Literal[1, 2] = 1
+    min_count: int | None = Field(None, ge=1)
+    max_levels: int | None = Field(None, ge=2)
+    small_updates: bool | None = None
+    columns: list[str] | None = None
+    never: list[str] | None = None
+    person: str | None = None
     code: list[CodeHash] | None = None
     modules: list[str] = []
     models: list[str] = []
@@ -229,6 +236,8 @@ class SiteKit(Kit):
         bases = {name: name for name in settings.models}
         bases |= {name: str(self.path / Path(folder).expanduser()) for name, folder in folders}
         given["models"] = json.dumps(bases)
+        given |= {key: json.dumps(given[key]) for key in given.keys() & {"columns", "never"}}
+        given.setdefault("min_count", 1 if settings.version == 1 else MIN_COUNT)
         return {key.replace("_", "-"): value for key, value in given.items()} | {
             "data": str(data),
             "identity-key": str(self.path / "identity.key"),

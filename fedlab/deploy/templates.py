@@ -2,6 +2,8 @@
 
 import tomli_w
 
+from fedlab.protocol.disclosure import MAX_LEVELS, MIN_COUNT
+
 from .kits import LOOPBACK, Address, ServerKit
 
 CONNECTION = "sites"
@@ -33,14 +35,26 @@ control_port = {control_port}
 
 def site_settings(name: str, server: Address) -> str:
     return f"""\
+version = 2
 name = "{name}"
 server = "{server}"
 
 # The site's own file or folder, relative to this file. `--data` overrides it.
 # data = "/srv/data/rows.csv"
 
-# The smallest count of rows that the site will report on.
-min_count = 1
+# No count, category, class or score that the site reports rests on fewer people.
+min_count = {MIN_COUNT}
+# Let an update of the model leave even if it rests on fewer, as in a bandit's first epochs.
+small_updates = true
+
+# The column that tells whose a row is. Set it if one person can have several rows: thresholds
+# then count people, and a person's rows stay in one split. The column itself is never used.
+# person = "patient_id"
+# The only columns that a run may use, and columns that it may never use.
+# columns = ["age", "sex", "creatinine", "outcome"]
+# never = ["name", "address"]
+# The values of a column with more levels than this leave only if `columns` lists it.
+max_levels = {MAX_LEVELS}
 
 # Run only code with one of these hashes, which `fedlab deploy hash` prints.
 # Without this key, the site runs whatever the server's operator submits.

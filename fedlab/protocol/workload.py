@@ -17,6 +17,7 @@ from fedlab.plugins import registry
 from fedlab.plugins.compatibility import Property, Traits
 from fedlab.plugins.settings import Plugin, Settings
 
+from .disclosure import Disclosure
 from .overview import Overview
 from .updates import Dropped, Metrics, Reply, Shapes, StackedUpdates, Update
 
@@ -304,6 +305,11 @@ class Node:
     notes: list[str] = field(default_factory=list)
     resumes_release_1: bool = False
     """Whether release 1 started the run, so that rows must be read and dealt as it did."""
+
+    @property
+    def disclosure(self) -> Disclosure:
+        """The site's rules on what may leave it. A simulation has none."""
+        return Disclosure() if self.simulated else Disclosure.of(self.config)
 
     def note(self, text: str) -> None:
         """Tell the user something, once."""

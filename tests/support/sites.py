@@ -68,13 +68,17 @@ def assert_c_is_the_mean(results, kits):
 class Sites:
     """`faults[name, exchange]` is called with the sites, the name and the request."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, as_written=False):
+        """Unless `as_written`, the kits have no threshold, so that runs equal a simulation's."""
         self.folder, self.data = folder, folder / "data"
-        if not (folder / "kits").exists():
+        if is_new := not (folder / "kits").exists():
             write_tables(self.data)
             membership.found(folder / "kits", Address("localhost", 1), NAMES, 2)
         self.server = ServerKit(folder / "kits" / "server")
         self.kits = {name: SiteKit(membership.site_folder(self.server, name)) for name in NAMES}
+        if is_new and not as_written:
+            for name in NAMES:
+                self.configure(name, min_count=1, max_levels=1000, small_updates="false")
         self.apps = {name: client_app(Hosts()) for name in NAMES}
         self.sessions, self.offline, self.faults = dict.fromkeys(NAMES, "0"), set(), {}
         self.requests, self.replies, self.configs = defaultdict(list), defaultdict(list), {}

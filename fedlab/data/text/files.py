@@ -9,8 +9,10 @@ from pydantic import Field, model_validator
 
 from fedlab.base.errors import InputError
 from fedlab.base.text import read_text
+from fedlab.protocol.disclosure import Shareable
 from fedlab.protocol.workload import Node
 
+from ..column_rules import allowed_columns
 from ..files import File
 from ..formats import ending
 from ..schema import CAUSAL_LM
@@ -67,7 +69,7 @@ class TextFile(TextSource, File):
     def read(self, path: Path, like: Table | None = None, **options: Any) -> Table:
         """The texts are the table's `arrays`. Of the other columns, only those in use stay."""
         if not self.columns:
-            return self._passages(path)
+            return allowed_columns(self._passages(path), self._disclosure)
         labels = [self.label] if isinstance(self.label, str) else self.label or []
         roles = [*self.categorical, *filter(None, [self.group_column, self.date_column])]
         tested = [condition.column for condition in self._conditions()]
@@ -99,7 +101,8 @@ class TextFile(TextSource, File):
                 f"{table.source} has no column to predict. For a language model, set "
                 "data.task=causal-lm."
             )
-        table.notes = [*table.notes, f"Predicting '{others[-1]}'. Set data.label for another."]
+        guess = Shareable(f"Predicting '{others[-1]}'. Set data.label for another.")
+        table.notes, table.label_is_guess = [*table.notes, guess], True
         return others[-1:]
 
     def _without_empty(self, table: Table) -> Table:

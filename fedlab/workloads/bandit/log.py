@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedlab.core import Column, FilePath, InputError, Table, Tree
+from fedlab.core import Column, FilePath, InputError, Schema, SiteRule, Table, Tree
 from fedlab.data.files import File
 from fedlab.data.formats import ending, format_of, published_split, stem, visible
 from fedlab.data.partitioned import TableData
@@ -43,13 +43,16 @@ class LogData(TableData):
 
     def census(self, shard: range) -> Tree:
         train = self.tables[TRAIN]
-        if self.min_count == 1 or not train.open_ended:
+        if self.rules.min_count == 1 or not train.open_ended:
             return super().census(shard)
         # A feature's name, such as user=ann, tells as much as a rare category does.
         counts, inputs = (train.values != 0).sum(axis=0), set(train.input_names())
-        rare = [n for n, c in zip(train.names, counts, strict=True) if c < self.min_count]
+        rare = [n for n, c in zip(train.names, counts, strict=True) if c < self.rules.min_count]
         told = train.without([name for name in rare if name in inputs])
         return TableData.census(replace(self, tables=[told, *self.tables[1:]]), shard)
+
+    def _leave_out_unknown_classes(self, schema: Schema) -> None:
+        """Without the events of a rare action, every estimate would be biased. So it refuses."""
 
 
 class Log(File):
@@ -118,6 +121,8 @@ class Log(File):
 
     def _from_vw(self, path: Path) -> Entries:
         table, events = read_vw(path, self.action)
+        if self._disclosure.names_columns:
+            raise SiteRule("its site.toml sets columns, never or person, but its log is no table.")
         if not events:
             raise InputError(f"{path} has no events like `2:0.5:0.25 | a b:3`.")
         table = table.with_column(*_text_column(_VW_ACTION, [event.action for event in events]))

@@ -1,0 +1,79 @@
+"""What is different when a real site opens its table."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from fedlab.base.errors import InputError
+from fedlab.protocol.disclosure import Shareable, SiteRule
+from fedlab.protocol.workload import Node
+
+from .column_rules import looks_like_identifier, private_levels
+from .partition import Partitioner
+from .table import NoColumn, Table
+
+_MANY_LEVELS = "has more levels than the site's max_levels, and its `columns` does not list it"
+
+
+def site_client(clients: Partitioner, node: Node) -> int:
+    """The one client of a real site."""
+    client, sites = int(node.config["partition-id"]), node.config.get("num-partitions")
+    if clients.count != int(sites or clients.count) or client >= clients.count:
+        raise SiteRule(
+            f"clients.count is {clients.count}, but there are {sites} sites. "
+            f"Set clients.count={sites}."
+        )
+    return client
+
+
+@contextmanager
+def said_by_site(name: str, own: Node, node: Node) -> Iterator[None]:
+    """Puts the site's name before an error, and before the notes that `own` hands to `node`."""
+    site = f"site '{name}'"
+    try:
+        yield
+    except SiteRule as error:
+        raise SiteRule(f"{site}: {error}") from None
+    except InputError as error:
+        if isinstance(error, NoColumn) and node.disclosure.min_count > 1:
+            lacks = f"its data has no column '{error.column}' that a run may use"
+            raise SiteRule(f"{site}: {lacks}.") from None
+        raise InputError(f"{site}: {error}") from None
+    for text in own.notes:
+        node.note(type(text)(f"At {site}: {text}"))
+
+
+def vet_label(table: Table, listed: bool) -> None:
+    """The names of classes leave the site, unless the run has `listed` them itself."""
+    if table.task != "classification" or listed:
+        return
+    name = table.labels[0]
+    if table.label_is_guess and (name in table.private or looks_like_identifier(table, name)):
+        raise SiteRule(
+            f"the label was guessed to be the last column, '{name}', which looks like an "
+            "identifier. Set data.label."
+        )
+    if name in table.private:
+        raise SiteRule(
+            f"the label '{name}' {_MANY_LEVELS}. Check data.label, or list all classes in "
+            "data.class_names."
+        )
+
+
+def private_inputs(train: Table, node: Node) -> list[str]:
+    """The inputs to leave out, as their levels would have to be named."""
+    inputs = {*train.input_names()}
+    found = [name for name in private_levels(train) if name in inputs]
+    for name in found:
+        node.note(Shareable(f"Left out the column '{name}': it {_MANY_LEVELS}."))
+    return found
+
+
+def without_trained(test: Table | None, train: Table, node: Node) -> Table | None:
+    """Test rows that come apart, less those of people who also have training rows."""
+    if test is None or test.people is None or train.people is None:
+        return test
+    if (trained := np.isin(test.people, train.people)).any():
+        node.note(Shareable("Left out the test rows of people who also have training rows."))
+    return test.take(np.flatnonzero(~trained))
