@@ -61,10 +61,8 @@ class SiteHost(Host):
         return shared
 
     def _vetted(self, client: int, call: NodeCall, answer: NodeAnswer) -> NodeAnswer:
-        rules, sums = (
-            self.node.disclosure,
-            Reply(weight=answer["weight"], metrics=answer["metrics"]),
-        )
+        rules = self.node.disclosure
+        sums = Reply(weight=answer["weight"], metrics=answer["metrics"])
         is_update = self._half.runs_training and not call["read_only"]
         least = rules.min_update_rows if is_update else rules.min_count
         if reason := answer["dropped"].get(client):
@@ -81,7 +79,8 @@ class SiteHost(Host):
 def told_error(error: Exception, rules: Disclosure) -> str:
     """What a site tells the server of an error, whose text may quote the data."""
     expected = isinstance(error, InputError)
-    logger.warning("refused a request: %s", error, exc_info=None if expected else error)
+    detail = error.__cause__ if isinstance(error, SiteRule) and error.__cause__ else error
+    logger.warning("refused a request: %s", detail, exc_info=None if expected else error)
     if isinstance(error, SiteRule) or rules.min_count == 1:
         return str(error) if expected else f"{type(error).__name__}: {error}"
     if not expected:

@@ -16,6 +16,7 @@ from fedlab.core import (
     InputError,
     Node,
     Schema,
+    SiteRule,
     Table,
     Tensors,
     Tree,
@@ -33,8 +34,6 @@ from fedlab.protocol.workload import Request
 from fedlab.secure_aggregation.digits import for_digits, to_digits
 from fedlab.workloads.tabular.columns import OTHER, agreed_columns, as_agreed
 from fedlab.workloads.tabular.experiment import TabularExperiment
-
-from ..site.confinement import SiteRule
 
 T = TypeVar("T", bound=TabularExperiment)
 

@@ -5,11 +5,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from fedlab.core import Client, ClientHalf, LearningExperiment, Pool, Tree, Update, step
+from fedlab.core import Client, ClientHalf, LearningExperiment, Pool, SiteRule, Tree, Update, step
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request, shard_step
 
-from ..site.confinement import SiteRule
 from ..site.privacy_limit import shares_scores
 from .evaluation import Evaluator
 from .learner import Learner

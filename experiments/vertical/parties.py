@@ -117,11 +117,8 @@ class Parties(ClientHalf[Vertical]):
     @step
     def score(self, client: Client) -> Update:
         party, rows = self._loaded(client), client.payload["rows"]
-        rules = self.node.config
-        if (
-            len(rows) < self.node.disclosure.min_count
-            or rules.get("share-scores", True) is not True
-        ):
+        shares = self.node.config.get("share-scores", True) is True
+        if len(rows) < self.node.disclosure.min_count or not shares:
             return Update()
         with torch.no_grad():
             outputs = party.outputs(client.id, rows, client.payload["others"])

@@ -38,7 +38,7 @@ def said_by_site(name: str, own: Node, node: Node) -> Iterator[None]:
     except InputError as error:
         if isinstance(error, NoColumn) and node.disclosure.min_count > 1:
             lacks = f"its data has no column '{error.column}' that a run may use"
-            raise SiteRule(f"{site}: {lacks}.") from None
+            raise SiteRule(f"{site}: {lacks}.") from error
         raise InputError(f"{site}: {error}") from None
     for text in own.notes:
         node.note(type(text)(f"At {site}: {text}"))

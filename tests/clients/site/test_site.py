@@ -46,7 +46,10 @@ def test_a_node_gets_its_own_configuration_and_folder(sites, monkeypatch):
         "num-partitions": 3,
         "name": "north",
         "data": str(sites.data / "north.csv"),
+        "version": 2,
         "min-count": 1,
+        "max-levels": 1000,
+        "small-updates": False,
         "identity-key": str(kit.path / "identity.key"),
         "peers": str(node.folder / "peers.json"),
     }
@@ -176,8 +179,9 @@ def test_with_a_min_count_no_error_text_leaves(sites, least, caplog):
     sites.configure("east", min_count=least)
     with pytest.raises(fedlab.InputError, match="site 'east': ") as refusal:
         sites.run(scaffold(sites.data), "data.label=diagnosis")
-    assert ("diagnosis" in str(refusal.value)) == (least == 1)
-    assert "diagnosis" in caplog.text
+    assert "no column 'diagnosis'" in str(refusal.value)
+    assert ("Choose from" in str(refusal.value)) == (least == 1)
+    assert "east.csv has no column 'diagnosis'. Choose from" in caplog.text
 
 
 def test_a_node_that_no_kit_configures_is_not_taken_for_a_simulated_one(sites):

@@ -246,7 +246,7 @@ def test_a_site_withholds_what_rests_on_few_rows(frame, tmp_path):
     assert b"ultraviolet" not in pack(censuses).lower() and schema.mean[-1] == 0
     sites, _, _ = open_sites(paths, least=30)
     assert not any(site.testers(range(3)) for site in sites)
-    with pytest.raises(InputError, match="site 'east' has fewer training rows"):
+    with pytest.raises(InputError, match="has fewer training rows"):
         open_sites(paths, least=200)
 
 
