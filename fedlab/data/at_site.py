@@ -9,11 +9,9 @@ from fedlab.base.errors import InputError
 from fedlab.protocol.disclosure import Shareable, SiteRule
 from fedlab.protocol.workload import Node
 
-from .column_rules import looks_like_identifier, private_levels
+from .column_rules import MANY_LEVELS, looks_like_identifier, private_levels
 from .partition import Partitioner
 from .table import NoColumn, Table
-
-_MANY_LEVELS = "has more levels than the site's max_levels, and its `columns` does not list it"
 
 
 def site_client(clients: Partitioner, node: Node) -> int:
@@ -56,7 +54,7 @@ def vet_label(table: Table, listed: bool) -> None:
         )
     if name in table.private:
         raise SiteRule(
-            f"the label '{name}' {_MANY_LEVELS}. Check data.label, or list all classes in "
+            f"the label '{name}' {MANY_LEVELS}. Check data.label, or list all classes in "
             "data.class_names."
         )
 
@@ -66,7 +64,7 @@ def private_inputs(train: Table, node: Node) -> list[str]:
     inputs = {*train.input_names()}
     found = [name for name in private_levels(train) if name in inputs]
     for name in found:
-        node.note(Shareable(f"Left out the column '{name}': it {_MANY_LEVELS}."))
+        node.note(Shareable(f"Left out the column '{name}': it {MANY_LEVELS}."))
     return found
 
 

@@ -15,6 +15,7 @@ from .adapting import Options
 from .names import folded, folded_column
 from .table import Table, as_categories
 
+MANY_LEVELS = "has more levels than the site's max_levels, and its `columns` does not list it"
 _FEW_CLASSES = 20
 
 
@@ -22,7 +23,7 @@ def read_allowed(
     read: Callable[[Options], Table | None], options: Options, rules: Disclosure
 ) -> Table | None:
     """A file's table, as far as the site lets a run use it."""
-    options = options | {"ignore": [*options["ignore"], *rules.never]}
+    options = {**options, "ignore": [*options["ignore"], *rules.never]}
     if person := rules.person:
         options["text_columns"] = [*options["text_columns"], person]
         options["ignore"] = [name for name in options["ignore"] if not _among(name, (person,))]

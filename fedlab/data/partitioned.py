@@ -8,7 +8,7 @@ import numpy as np
 
 from fedlab.base.codec import Tree
 from fedlab.base.errors import InputError
-from fedlab.protocol.disclosure import Disclosure, Shareable, SiteRule
+from fedlab.protocol.disclosure import TOO_FEW, Disclosure, Shareable, SiteRule
 
 from .census import take_census
 from .labels import UnknownClass
@@ -140,7 +140,7 @@ class TableData(PartitionedData):
         """Leave out the other rows of this part, and all of them if too few people remain."""
         if self.tables[part].headcount(chosen) < self.rules.min_count:
             if part == TRAIN:
-                raise SiteRule("it has fewer training rows than the least that it may report.")
+                raise SiteRule(TOO_FEW)
             chosen = np.zeros_like(chosen)
         self.tables[part] = self.tables[part].take(np.flatnonzero(chosen))
         self.owners[part] = self.owners[part][chosen]

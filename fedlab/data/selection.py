@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from fedlab.base.errors import InputError, suggest
+from fedlab.protocol.disclosure import TOO_FEW, Disclosure, SiteRule
 from fedlab.protocol.workload import Node
 
 from .assignment import FILE_COLUMN
+from .column_rules import MANY_LEVELS, private_levels
 from .conditions import Condition
-from .table import Table
+from .table import Table, find_names
 from .wording import quoted, short
 
 REASON = "data.where"
@@ -21,6 +23,7 @@ def select_rows(
 ) -> tuple[Table, Table | None]:
     if not conditions:
         return train, test
+    _require_sites_consent(conditions, train, node.disclosure)
     for condition in conditions:
         _check_spelling(condition, train, node)
     kept = rows_that_meet(conditions, train, node)
@@ -48,6 +51,19 @@ def rows_that_meet(conditions: Sequence[Condition], table: Table, node: Node) ->
     left_out = table.rows_left_out | {REASON: int((~keep).sum())}
     kept = replace(table.take(np.flatnonzero(keep)), rows_left_out=left_out)
     return _without_unused_categories(kept, [condition.column for condition in conditions])
+
+
+def _require_sites_consent(
+    conditions: Sequence[Condition], table: Table, rules: Disclosure
+) -> None:
+    private = private_levels(table)
+    for condition in conditions:
+        if condition.values and find_names([condition.column], private) != [-1]:
+            raise SiteRule(f"data.where: the column '{condition.column}' {MANY_LEVELS}.")
+    # One refusal for nobody and for a few, or it would tell whether a person is in the data.
+    keep = np.all([condition.holds(table) for condition in conditions], axis=0)
+    if rules.min_count > 1 and table.headcount(keep) < rules.min_count:
+        raise SiteRule(TOO_FEW)
 
 
 def _check_spelling(condition: Condition, table: Table, node: Node) -> None:
