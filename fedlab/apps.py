@@ -9,7 +9,7 @@ from flwr.app import Context
 
 from fedlab.base.errors import InputError, RunError
 from fedlab.clients.app import client_app, process_host
-from fedlab.deploy.fitting import BAD_INPUT, fit_to_sites
+from fedlab.deploy.fitting import BAD_INPUT, fit_to_sites, on_sites
 from fedlab.deploy.kits import KIT_VARIABLE, ServerKit
 from fedlab.protocol.config import in_bundle
 from fedlab.runner import new_job, resumed_job
@@ -20,11 +20,17 @@ from fedlab.server.job import Job
 @contextmanager
 def _job(context: Context) -> Iterator[Job]:
     try:
-        kit = os.environ.get(KIT_VARIABLE)  # `fedlab deploy server` sets it
-        sites = list(ServerKit(Path(kit)).sites()) if kit else []
-        with _open_job(context, sites) as job:
-            if sites:
-                job.sites, job.engine = sites, "sites"
+        path = os.environ.get(KIT_VARIABLE)  # `fedlab deploy server` sets it
+        kit, asked = (
+            ServerKit(Path(path)) if path else None,
+            str(context.run_config.get("sites", "")),
+        )
+        if asked and not kit:
+            raise InputError("sites names real sites, but this is a simulation. Remove it.")
+        chosen = kit.chosen([asked] if asked else []) if kit else []
+        with _open_job(context, chosen) as job:
+            if kit:
+                on_sites(job, kit, chosen)
             yield job
     except (InputError, RunError) as error:
         print(f"error: {error}", flush=True)  # ahead of Flower's traceback

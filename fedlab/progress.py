@@ -91,6 +91,8 @@ class Lines(Observer):
         for name in sorted(summary["metrics"], key=lambda name: name not in self._headline):
             value = format_number(results.metrics[name]) + results.caveat(name)
             self.say(f"  {name:<{width}}  {value}")
+        if coverage := results._coverage():
+            self.say("\n".join(filter(None, [coverage.sentence(), coverage.warning()])))
         self.say(f"Report: {RunFolder(folder).report}")
 
     def say(self, text: str) -> None:

@@ -42,6 +42,10 @@ class Job:
     """Runs after each checkpoint, with the versions of those that are kept."""
     sites: Sequence[str] = ()
     """On real machines: the names of the sites, in order of client."""
+    chosen_sites: Sequence[str] = ()
+    """Those of them that a new run is among, if not all."""
+    is_revoked: Callable[[str], bool] = lambda site: False
+    """Asked while the run goes on, as revoking takes effect at once."""
     origin: Origin | None = None
     """For a resumed run: what its rounds so far were played with, if that is known."""
     started: float = field(default_factory=time.perf_counter)

@@ -8,10 +8,11 @@ from dataclasses import asdict, replace
 
 from flwr.serverapp import Grid
 
-from fedlab.core import Diverged, Experiment, InputError, Metrics, Referee, RunError
+from fedlab.core import Diverged, Experiment, InputError, Metrics, Referee, Reply, RunError
 from fedlab.protocol import checkpoint
 from fedlab.protocol.checkpoint import Checkpoint
 from fedlab.protocol.config import to_toml
+from fedlab.protocol.coverage import Coverage
 from fedlab.protocol.origin import check_data, origin_of
 from fedlab.protocol.run_folder import is_disk_full, write_atomically
 from fedlab.protocol.updates import tells_divergence
@@ -58,6 +59,7 @@ class Loop:
         self._now = found or Checkpoint(agreed, self._half.start())
         self._now.origin = origin
         self._outcome: dict[str, object] = {}
+        self._caveats: dict[str, str] = {}
         self._notes = dict.fromkeys(self._now.notes) | self._notes
         self._on_disk = [dict(self._now.versions)]
         self._saved_round = self._now.round
@@ -163,10 +165,22 @@ class Loop:
         self._write_line(federation, final)
         if (reply := federation.evaluated()).dropped and not reply.accepted:
             self._mark_unscored(self._now.line | final, next(iter(reply.dropped.values())))
+        again = self._half.final_reply
+        self._record_coverage(again if again and again.accepted else reply)
         for text in self._half.review(self._folder.read_metrics()):
             self._note(text)
         self._now.rounds_s = time.perf_counter() - self._clock_zero
         self._folder.write_model(self._half.model(self._now.state))
+
+    def _record_coverage(self, reply: Reply) -> None:
+        if not reply.accepted:
+            return
+        rows, sites = self._experiment.rows_behind(reply, True), self._nodes.site_names
+        coverage = Coverage.of_reply(reply, rows, self._experiment.population, sites)
+        self._outcome["scored"] = asdict(coverage)
+        if coverage.missing:
+            self._notes[coverage.warning()] = None
+            self._caveats = {name: coverage.share for name in self._latest if "test_" in name}
 
     def _mark_unscored(self, last: Metrics, reason: str) -> None:
         """Scores of an earlier round must not pass for those of the final model."""
@@ -219,7 +233,7 @@ class Loop:
                 **self._outcome,
                 "rounds": now.round,
                 "metrics": {k: v for k, v in self._latest.items() if k not in counted},
-                "caveats": self._experiment.caveats(self._nodes.simulated),
+                "caveats": self._caveats | self._experiment.caveats(self._nodes.simulated),
                 **now.counts,
                 "timing": {"setup_s": self._setup_s, "rounds_s": now.rounds_s},
                 "engine": self._job.engine,

@@ -3,7 +3,7 @@
 import errno
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from flwr.app import Message
@@ -37,6 +37,7 @@ class NodeNetwork:
     """Simulated nodes, which always answer."""
 
     simulated = True
+    site_names: Sequence[str] = ()
 
     def __init__(self, job: Job, grid: Grid, run_id: int, note: Callable[[str], None]) -> None:
         self._grid, self._run_id, self._note = grid, run_id, note

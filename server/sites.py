@@ -23,6 +23,7 @@ DEFAULT_DEADLINE_S = 3600.0  # a message can be lost while its node stays online
 WAIT_FOR_SITES_S = 300.0
 WAIT_ON_RESUME_S = 30.0  # for all sites; after that a quorum will do
 POLL_S = 0.3
+REVOKED = "it is revoked"
 _REMIND_S = 60.0
 _MAX_TEXT = 2000
 
@@ -38,6 +39,11 @@ class SiteNetwork(NodeNetwork):
         self._descriptions = job.folder.checkpoints / "descriptions.bin"
         self._members = self._stored_members() if job.resuming else _new_members(job)
         self._names: list[str] = self._members["sites"]
+        self.site_names = self._names
+        if left_out := [
+            name for name in self._members.get("federation", ()) if name not in self._names
+        ]:
+            note(f"This run is among {', '.join(self._names)}, without {', '.join(left_out)}.")
         if self._population != len(self._names):
             raise InputError(
                 f"this experiment has {self._population} clients, "
@@ -64,7 +70,8 @@ class SiteNetwork(NodeNetwork):
         """A new run needs every site. A resumed one remembers what the absent ones said."""
         earlier = self._stored_descriptions() if self._job.resuming else {}
         enough, started = self._job.experiment.quorum or 1, time.monotonic()
-        while missing := [site for site in range(self.count) if site not in self._heard]:
+        revoked = {site for site in earlier if self._job.is_revoked(self._names[site])}
+        while missing := sorted({*range(self.count)} - self._heard.keys() - revoked):
             answers = self._ask(wire.DESCRIBE, dict.fromkeys(missing), DEFAULT_DEADLINE_S)
             for site, answer in answers.items():
                 if not (isinstance(answer, Failure) and answer.reason in (OFFLINE, RESTARTED)):
@@ -112,7 +119,7 @@ class SiteNetwork(NodeNetwork):
 
     def _read(self, site: int, reply: Message | Failure) -> Tree | Failure:
         if isinstance(reply, Failure):
-            return reply
+            return Failure(REVOKED) if self._job.is_revoked(self._names[site]) else reply
         return self._open(reply, lambda text: self._signed(site, text))
 
     def _remind(self, sites: Collection[int]) -> None:
@@ -141,7 +148,8 @@ class SiteNetwork(NodeNetwork):
     def _stored_members(self) -> Tree:
         try:
             stored = json.loads(self._job.folder.sites.read_bytes())
-            return {"id": stored["id"], "sites": list(stored["sites"])}
+            whole = {"federation": list(stored["federation"])} if "federation" in stored else {}
+            return {"id": stored["id"], "sites": list(stored["sites"]), **whole}
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
             raise InputError(f"{self._job.folder.sites} is damaged. Restore it.") from None
 
@@ -158,4 +166,5 @@ def _plain(text: str) -> str:
 
 def _new_members(job: Job) -> Tree:
     """Sites keep a run's state under its id, which outlives Flower's run ids."""
-    return {"id": secrets.token_hex(16), "sites": list(job.sites)}
+    members = {"id": secrets.token_hex(16), "sites": list(job.chosen_sites or job.sites)}
+    return members | ({"federation": list(job.sites)} if job.chosen_sites else {})

@@ -57,23 +57,30 @@ class Site:
 def _configuration(own: Mapping[str, Any], run: Tree, folder: Path) -> dict[str, Any]:
     """A run keeps the peers that it began with, so a later change of sites renumbers nobody."""
     frozen = folder / "peers.json"
-    content = (frozen if frozen.exists() else Path(own["peers"])).read_bytes()
-    peers = json.loads(content)
-    names = [peers[str(client)]["name"] for client in range(len(peers))]
-    if names != run["sites"] or own["name"] not in names:
-        raise SiteRule(
-            f"its peers.json lists {', '.join(names)}, but the run is among "
-            f"{', '.join(run['sites'])}. Give it the current peers.json."
-        )
     if not frozen.exists():
+        peers = _read_peers(Path(own["peers"]), run.get("federation", run["sites"]), own["name"])
+        chosen = [peer for peer in peers if peer["name"] in run["sites"]]
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        write_atomically(frozen, content)
+        write_atomically(frozen, (json.dumps(dict(enumerate(chosen)), indent=2) + "\n").encode())
+    names = [peer["name"] for peer in _read_peers(frozen, run["sites"], own["name"])]
     kept_back = "state", "modules", "models"
     return {key: value for key, value in own.items() if key not in kept_back} | {
         "partition-id": names.index(own["name"]),
         "num-partitions": len(names),
         "peers": str(frozen),
     }
+
+
+def _read_peers(path: Path, expected: list[str], own_name: str) -> list[dict[str, str]]:
+    numbered = json.loads(path.read_bytes())
+    peers = [numbered[str(client)] for client in range(len(numbered))]
+    names = [peer["name"] for peer in peers]
+    if names != expected or own_name not in names:
+        raise SiteRule(
+            f"its peers.json lists {', '.join(names)}, but the run is among "
+            f"{', '.join(expected)}. Give it the current peers.json."
+        )
+    return peers
 
 
 @contextmanager

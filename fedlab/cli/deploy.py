@@ -139,12 +139,16 @@ def submit(
     overrides: Overrides = None,
     kit: Kit = None,
     out: Out = None,
+    sites: Annotated[
+        list[str] | None, typer.Option(help="Only these sites, as in east,west. By default all.")
+    ] = None,
 ) -> None:
     """Run an experiment on the sites, from the server's machine."""
     with exit_status():
         from fedlab.deploy import kits, submission
 
-        submission.submit(kits.ServerKit.find(kit), experiment, tuple(overrides or ()), out)
+        server = kits.ServerKit.find(kit)
+        submission.submit(server, experiment, tuple(overrides or ()), out, sites or ())
 
 
 @deploy.command()

@@ -23,7 +23,7 @@ Files = Mapping[str, bytes]
 def own_files() -> dict[str, bytes]:
     """This fedlab, laid out as a checkout is, so that `flwr run .` gives the same hash."""
     project = {"name": "fedlab-flower", "version": version("fedlab-flower")}
-    config = {"experiment": "", "set": "", "out": "", "resume": False}
+    config = {"experiment": "", "set": "", "out": "", "resume": False, "sites": ""}
     app = {"publisher": "fedlab", "components": _APPS, "config": config}
     pyproject = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
     files = {"pyproject.toml": pyproject.encode()}

@@ -1,7 +1,12 @@
 """What the ServerApp and the command that submits to it both know of an experiment."""
 
+from collections.abc import Sequence
+
 from fedlab.base.errors import InputError
 from fedlab.protocol.config import Override, Source, load_experiment, table, to_raw
+from fedlab.server.job import Job
+
+from .kits import ServerKit
 
 BAD_INPUT = "bad input: "
 """Flower keeps only the text of a ServerApp's exception, so the text tells its kind."""
@@ -27,3 +32,11 @@ def fit_to_sites(
         changes["clients.per_round"] = sites
     print(f"Each site is one client: {', '.join(f'{k}={v}' for k, v in changes.items())}.")
     return (*overrides, changes)
+
+
+def on_sites(job: Job, kit: ServerKit, chosen: Sequence[str]) -> None:
+    """Make it a job for these sites of the kit's federation."""
+    job.sites, job.engine = list(kit.sites()), "sites"
+    job.chosen_sites = chosen if len(chosen) < len(job.sites) else ()
+    # Revoking is the only way out of a federation.
+    job.is_revoked = lambda site: site not in kit.sites()

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from fedlab.base.errors import InputError
+from fedlab.base.errors import InputError, suggest
 from fedlab.base.text import read_text
 from fedlab.data.adaptation import NODE_KEY, Adaptation
 from fedlab.protocol.disclosure import MIN_COUNT
@@ -172,8 +172,29 @@ class ServerKit(Kit):
         """The node keys that may never return."""
         return self._roster()[1]
 
+    def revoked_sites(self) -> list[str]:
+        """Their names, unless they have come back with new keys. Release 1 kept none."""
+        return self._roster()[2]
+
+    def chosen(self, asked: Sequence[str]) -> list[str]:
+        """The sites that texts such as "east,west" name, in order of client. All without any."""
+        sites = list(self.sites())
+        names = [name.strip() for text in asked for name in text.split(",")]
+        for name in names:
+            if name in self.revoked_sites():
+                raise InputError(f"--sites: '{name}' is revoked.")
+            if name not in sites:
+                raise InputError(f"--sites: there is no site '{name}'. {suggest(name, sites)}")
+        return [name for name in sites if name in names or not names]
+
     def write_sites(self, sites: Mapping[str, PublicKeys], revoked: list[str]) -> None:
-        roster = {"sites": {name: asdict(keys) for name, keys in sites.items()}, "revoked": revoked}
+        known = (self.path / "sites.json").exists()
+        before = [*self.revoked_sites(), *self.sites()] if known else []
+        roster = {
+            "sites": {name: asdict(keys) for name, keys in sites.items()},
+            "revoked": revoked,
+            "revoked_sites": [name for name in before if name not in sites],
+        }
         peers = {
             str(client): {"name": name, "public_key": keys.identity_key}
             for client, (name, keys) in enumerate(sites.items())
@@ -181,10 +202,11 @@ class ServerKit(Kit):
         for name, content in (("sites.json", roster), ("peers.json", peers)):
             write_private(self.path / name, json.dumps(content, indent=2) + "\n")
 
-    def _roster(self) -> tuple[dict[str, PublicKeys], list[str]]:
+    def _roster(self) -> tuple[dict[str, PublicKeys], list[str], list[str]]:
         try:
             roster = json.loads((self.path / "sites.json").read_bytes())
-            return {n: PublicKeys(**keys) for n, keys in roster["sites"].items()}, roster["revoked"]
+            sites = {name: PublicKeys(**keys) for name, keys in roster["sites"].items()}
+            return sites, roster["revoked"], roster.get("revoked_sites", [])
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             raise InputError(f"{self.path}/sites.json is damaged. Restore it.") from None
 

@@ -66,6 +66,8 @@ def add(kit: ServerKit, sites: Sequence[str]) -> list[Path]:
 def revoke(kit: ServerKit, name: str) -> None:
     with kit.locked("changing"):
         members = kit.sites()
+        if name in kit.revoked_sites():
+            raise InputError(f"'{name}' is already revoked.")
         if name not in members:
             raise InputError(f"there is no site '{name}', only {', '.join(members)}.")
         if len(members) == 1:

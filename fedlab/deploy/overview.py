@@ -10,13 +10,14 @@ def overview(kit: ServerKit) -> list[str]:
     with link.running_server(kit) as control:
         nodes, runs = {node.name: node for node in control.nodes()}, control.runs()
     sites = kit.sites()
-    width = max(map(len, ["site", *sites]))
+    width = max(map(len, ["site", *sites, *kit.revoked_sites()]))
     lines = [f"client  {'site':<{width}}  status"]
     for client, name in enumerate(sites):
         node, status = nodes.get(name), "has never connected"
         if node and node.since:
             status = f"{node.status} since {node.since[:19].replace('T', ' ')} UTC"
         lines.append(f"{client:>6}  {name:<{width}}  {status}")
+    lines += [f"{'':>6}  {name:<{width}}  revoked" for name in kit.revoked_sites()]
     if runs:
         lines += ["", "Latest runs:"]
     for run in runs[:_RUNS_SHOWN]:

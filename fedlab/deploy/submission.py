@@ -6,7 +6,7 @@ import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,16 @@ MAX_AUTOMATIC_RESUMES = 3
 WAIT_FOR_SUPERLINK_S = 300.0
 
 
-def submit(kit: ServerKit, source: str, overrides: tuple[str, ...], out: Path | None) -> None:
-    experiment = load_experiment(source, fit_to_sites(source, overrides, len(kit.sites())))
+def submit(
+    kit: ServerKit,
+    source: str,
+    overrides: tuple[str, ...],
+    out: Path | None,
+    sites: Sequence[str] = (),
+) -> None:
+    """Without `sites`, the run is among all."""
+    chosen = kit.chosen(sites)
+    experiment = load_experiment(source, fit_to_sites(source, overrides, len(chosen)))
     files = files_for(experiment)
     with link.running_server(kit) as control:
         control.nodes()  # fails before a folder is made
@@ -37,7 +45,8 @@ def submit(kit: ServerKit, source: str, overrides: tuple[str, ...], out: Path | 
         scratch = Path(tempfile.mkdtemp(dir=kit.state))
         try:
             (scratch / "experiment.toml").write_text(to_toml(experiment), encoding="utf-8")
-            _see_through(control, files, folder, {"experiment": str(scratch / "experiment.toml")})
+            config = {"experiment": str(scratch / "experiment.toml"), "sites": ",".join(chosen)}
+            _see_through(control, files, folder, config)
         finally:
             shutil.rmtree(scratch)
             with suppress(OSError):

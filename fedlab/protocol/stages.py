@@ -106,7 +106,9 @@ class StagedServer(ServerHalf[E]):
 
     def finish(self, state: Tree, federation: Federation, folder: Path) -> Metrics:
         stage = _Stage(federation, self._last, self._before[self._last])
-        return self.halves[self._last].finish(state["state"], stage, folder)
+        final = self.halves[self._last].finish(state["state"], stage, folder)
+        self.final_reply = self.halves[self._last].final_reply
+        return final
 
     def review(self, history: list[Metrics]) -> list[str]:
         return self.halves[self._last].review(history[self._before[self._last] :])

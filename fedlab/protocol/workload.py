@@ -214,6 +214,8 @@ class ServerHalf(ABC, Generic[E]):
 
     last_round_is_partial = False
     """Whether a longer run would have played the last round differently, and so replays it."""
+    final_reply: Reply | None = None
+    """If `finish` scores the model anew: that reply, so that the run can say who counted."""
     runs_training: ClassVar[bool] = False
     """Whether its rounds are fedlab's own rounds of training, which a clock can time."""
 

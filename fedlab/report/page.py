@@ -81,6 +81,7 @@ def _write(results: Results, headline: Sequence[str], progress: str = "") -> Non
     first = [(name, format_number(value)) for name, value in results.round_zero.items()]
     body = f"""
 {f'<p class="error">{escape(problem)}</p>' if problem else ""}
+{_coverage(results)}
 {findings_section(results)}
 {charts(groups, names) if len(results.history) > 1 or not results.findings else ""}
 {metric_plots(results.plots, of_test_rows=bool(results.config.get("metrics")))}
@@ -104,6 +105,13 @@ def _write(results: Results, headline: Sequence[str], progress: str = "") -> Non
     write_page(
         RunFolder(results.folder).report, results.folder.name, subtitle, body, live=bool(progress)
     )
+
+
+def _coverage(results: Results) -> str:
+    if not (coverage := results._coverage()):
+        return ""
+    warning = f'<p class="error">{escape(coverage.warning())}</p>' if coverage.missing else ""
+    return f"<p>{escape(coverage.sentence())}</p>{warning}"
 
 
 def _clients(results: Results, names: Sequence[str]) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fedlab.base.errors import reading
 from fedlab.base.terminal import logger
 from fedlab.core.scoring import CLIENTS_FILE, PLOTS_FILE
+from fedlab.protocol.coverage import Coverage
 from fedlab.protocol.findings import FINDINGS_FILE
 from fedlab.protocol.run_folder import RunFolder
 
@@ -42,6 +43,10 @@ class Results:
     """The scores of the model before any training. Only a simulation has them."""
     findings: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """The title, remarks and files of each of the workload's own tables and figures."""
+
+    def _coverage(self) -> Coverage | None:
+        """Whose rows the final scores rest on. Runs of release 1 do not say."""
+        return Coverage(**self.summary["scored"]) if "scored" in self.summary else None
 
     def caveat(self, metric: str) -> str:
         """What must be said beside this metric, in brackets, or an empty text."""

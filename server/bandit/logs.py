@@ -86,7 +86,7 @@ class LogsServer(LearningServer[LogsExperiment]):
         if not reply.weight:
             federation.note("Nothing is estimated: no site scored a held-out event.")
             return final
-        scores = self.scores(reply)
+        scores, self.final_reply = self.scores(reply), reply
         for text in self._cautions(scores):
             federation.note(text)
         if self.experiment.policy.exploration != "uniform":

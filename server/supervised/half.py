@@ -143,7 +143,7 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
             final |= self.scores(federation.call(self._scoring_split("validation", kept, False)))
         if self._testers and (best or pooled == "last" or self.experiment.metrics):
             reply = federation.call(self._scoring_split("test", kept, pooled != "never"))
-            final |= self.scores(reply)
+            final, self.final_reply = final | self.scores(reply), reply
             if self.experiment.metrics:
                 write_plots(
                     folder, self._scorer.plots(reply.total, Scores.of(reply.metrics).withheld)

@@ -126,7 +126,7 @@ def test_a_run_resumes_without_a_revoked_site_and_renumbers_nobody(sites):
     membership.revoke(sites.server, "east")
     sites.offline.add("east")
     results = sites.resume("rounds=4")
-    assert "Round 4: dropped client 0 (east): its node is offline" in results.summary["notes"]
+    assert "Round 4: dropped client 0 (east): it is revoked" in results.summary["notes"]
     assert_c_is_the_mean(results, sites.kits)
     assert sites.run(scaffold(sites.data), "clients.count=2").summary["client_updates"] == 2 * 4
 

@@ -14,6 +14,7 @@ import fedlab
 from fedlab.clients.app import Hosts, client_app
 from fedlab.clients.store import DiskStore
 from fedlab.deploy import membership
+from fedlab.deploy.fitting import on_sites
 from fedlab.deploy.kits import Address, ServerKit, SiteKit
 from fedlab.protocol import wire
 from fedlab.runner import new_job, resumed_job
@@ -91,16 +92,16 @@ class Sites:
         ]
         path.write_text("\n".join([*kept, *(f"{key} = {v}" for key, v in settings.items())]))
 
-    def run(self, experiment, *overrides):
+    def run(self, experiment, *overrides, among=()):
         self.out = self.folder / f"real{next(self._runs)}"
-        return self._play(new_job(experiment, overrides, self.out, quiet=True))
+        return self._play(new_job(experiment, overrides, self.out, quiet=True), among)
 
     def resume(self, *overrides):
         return self._play(resumed_job(self.out, overrides, quiet=True))
 
-    def _play(self, opened):
+    def _play(self, opened, among=()):
         with opened as job:
-            job.sites, job.engine = list(self.server.sites()), "sites"
+            on_sites(job, self.server, self.server.chosen(among))
             server_app(lambda _: nullcontext(job))(self, self._context(1, {}))
         return fedlab.load(self.out)
 
