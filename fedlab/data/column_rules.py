@@ -17,6 +17,7 @@ from .table import Table, as_categories
 
 MANY_LEVELS = "has more levels than the site's max_levels, and its `columns` does not list it"
 _FEW_CLASSES = 20
+_FIND_HEADER = "header", "separator", "missing"
 
 
 def read_allowed(
@@ -31,9 +32,9 @@ def read_allowed(
             options["only"] = [*options["only"], person]
     if (table := read(options)) is None:
         return None
-    is_told_how = options["header"] or options["separator"]
-    if is_told_how and rules.min_count > 1 and rules.columns is None:
-        _require_same_names(table, partial(read, options | {"header": None, "separator": None}))
+    if rules.min_count > 1 and rules.columns is None and any(map(options.get, _FIND_HEADER)):
+        plain = options | dict.fromkeys((*_FIND_HEADER, "decimal", "date_format"))
+        _require_same_names(table, partial(read, plain))
     return with_private_columns(allowed_columns(table, rules), rules)
 
 
@@ -45,7 +46,7 @@ def _require_same_names(table: Table, read_unaided: Callable[[], Table | None]) 
         return
     if unaided is not None and unaided.names != table.names:
         raise SiteRule(
-            "data.header or data.separator changes the names of its columns. Remove the "
+            "data.header, separator or missing changes the names of its columns. Remove the "
             "setting, or have the site list its `columns` in site.toml."
         )
 

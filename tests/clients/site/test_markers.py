@@ -1,0 +1,229 @@
+"""Markers in identifiers, rare categories, labels and malformed cells never reach the server.
+
+The sites have their kits as `fedlab deploy init` writes them. The test searches every byte of every
+reply, and every file that the server writes.
+"""
+
+import re
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from sites import NAMES, Sites
+from tiny_models import text_experiment, tiny
+
+import fedlab
+from fedlab.base.codec import pack
+from fedlab.plugins import registry
+from fedlab.protocol import wire
+
+MARK = "zqxmark"
+FOUND = re.compile(rb"(?i)zqxmark|7770\d{5}(?<![.\d]\d{9})")  # the second is a record number
+ROWS = 240
+
+
+def visits(site):
+    """40 patients with six visits each, and one value in each column that only a few rows have."""
+    rng = np.random.default_rng(NAMES.index(site))
+    person, x = np.arange(ROWS) // 6, rng.normal(size=(2, ROWS)).round(3)
+    frame = pd.DataFrame(
+        {
+            "patient": [f"{MARK} {site} {number}" for number in person],
+            "mrn": 777_000_000 + person,
+            "visit": [f"{MARK}-{number}" for number in range(ROWS)],
+            "u": x[0],
+            "v": x[1],
+            "ward": rng.choice(["a", "b", "c"], ROWS).astype(object),
+            "outcome": np.where(x[0] + rng.normal(size=ROWS) > x[1], "ill", "well").astype(object),
+        }
+    )
+    frame.loc[[3, 50, 99], "ward"] = f"{MARK}-ward"
+    return frame
+
+
+def table(sites, change=lambda frame: frame):
+    for name in NAMES:
+        change(visits(name)).to_csv(sites.data / f"{name}.csv", index=False)
+    data = {"path": str(sites.data / "east.csv"), "label": "outcome", "categorical": ["mrn"]}
+    return {"data": data, "clients.count": len(NAMES)}
+
+
+def with_rare_class(frame):
+    frame.loc[[7, 120], "outcome"] = f"{MARK}-class"
+    return frame
+
+
+def labelled(sites):
+    return table(sites, with_rare_class)
+
+
+def log(sites):
+    def as_log(frame):
+        earned = (frame.pop("outcome") == "ill").astype(int)
+        return frame.assign(action=frame.index % 2, probability=0.5, reward=earned)
+
+    settings = table(sites, as_log)
+    del settings["data"]["label"]
+    return settings | {"data.event": "visit"}
+
+
+def texts(sites):
+    def with_text(frame):
+        return frame.assign(text=[f"good film {MARK}{n}" for n in range(ROWS)])
+
+    settings, name = table(sites, lambda frame: with_text(with_rare_class(frame))), tiny("bert")
+    for site in NAMES:
+        sites.configure(site, model_folders=f'{{ "{name.rpartition("/")[2]}" = "{name}" }}')
+    data = {f"data.{key}": settings["data"][key] for key in ("path", "label")}
+    return text_experiment(sites.folder, **data, **{"clients.count": len(NAMES)})
+
+
+def parties(sites):
+    """The same visits at every site. Only the last one has the label."""
+    frame = with_rare_class(visits("east"))
+    for name, own in zip(NAMES, (["u", "patient"], ["v", "ward"], ["outcome"]), strict=True):
+        frame[["visit", *own]].to_csv(sites.data / f"{name}.csv", index=False)
+    return {"data.path": str(sites.data), "data.label": "outcome", "split.id": "visit"}
+
+
+def graphs(sites):
+    graph = nx.powerlaw_cluster_graph(60, 4, 0.3, seed=0)
+    for name in NAMES:
+        edges = "".join(f"{MARK}{u},{MARK}{v}\n" for u, v in graph.edges)
+        (sites.data / f"{name}.csv").write_text(f"source,target\n{edges}")
+    return {"matching.graphs": [f"absent/{name}.csv" for name in NAMES]}
+
+
+def images(sites):
+    pixels = np.random.default_rng(0).integers(256, size=(42, 8, 8), dtype=np.uint8)
+    for number, image in enumerate(pixels):
+        folder = sites.data / "images" / ("ab"[number % 2] if number < 40 else f"{MARK}-class")
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{MARK}{number}.png")
+    sites.configs = {name: {"data": str(sites.data / "images")} for name in NAMES}
+    return {"data": {"name": "file", "path": str(sites.data / "images")}, "clients.count": 3}
+
+
+def proteins(sites):
+    pytest.importorskip("gemmi")
+    atom = "ATOM  {0:5}  CA  GLY A{0:4}    {1:8.3f}{2:8.3f}{3:8.3f}  1.00  0.00\n"
+    for number in range(30):
+        chain = (atom.format(k, 3.0 * k, k * k % (2 + number % 2), k % 3) for k in range(1, 7))
+        (sites.data / f"{MARK}{number}.pdb").write_text("".join(chain))
+    rows = "".join(f"{MARK}{n},{'ab'[n % 2]},{'xy'[n % 2]}\n" for n in range(30))
+    for name in NAMES:
+        (sites.data / f"{name}.csv").write_text(f"file,label,annotations\n{rows}")
+    return {"data.class_names": ["a", "b"], "data.terms": ["x", "y"], "clients.count": 3}
+
+
+CASES = [
+    ("supervised", labelled, "rounds=1"),
+    ("supervised", labelled, "rounds=1 secure_aggregation={} strategy.name=scaffold"),
+    ("supervised", labelled, "rounds=1 strategy.name=fedproto model.name=mlp"),
+    ("supervised", labelled, "rounds=1 data.sensitive=ward"),
+    ("supervised", texts, "rounds=1"),
+    ("supervised", images, "rounds=1"),
+    ("bandit", labelled, "bandit.horizon=7"),
+    ("logs", log, "rounds=1"),
+    ("eigengame", labelled, "rounds=2 eigengame.components=2"),
+    ("fedpop", labelled, "rounds=3 tune.members=3 data.validation_fraction=0.2"),
+    ("inco", labelled, "rounds=1 model.name=mlp split.sizes=[1,{hidden=[3]}]"),
+    ("vertical", parties, "rounds=1 split.measure=false"),
+    ("graph-matching", graphs, "rounds=2"),
+    (
+        "condensation",
+        images,
+        "rounds=1 condense.networks=1 model.width=2 model.depth=1 learner.networks=1 "
+        "learner.epochs=1",
+    ),
+    ("proteinssa", proteins, "rounds=1 teacher.rounds=1 model.width=8"),
+]
+ONLY_SIMULATED = {"flower-app", "linucb"}
+WITHOUT_TEXT = {"dag-marl", "dmabo", "graph-classification", "node-classification"}
+"""Their data is generated, or comes in formats that hold only numbers."""
+
+
+@pytest.fixture
+def kits(sites, tmp_path):
+    return Sites(tmp_path / "as-written", as_written=True)
+
+
+def markers_at_the_server(sites, error=""):
+    replies = [reply for own in sites.replies.values() for reply in own]
+    assert replies
+    sent = [r.error.reason.encode() if r.has_error() else pack(wire.read(r)) for r in replies]
+    folders = *sites.folder.glob("real*"), sites.server.path
+    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    every = *sent, *(path.read_bytes() for path in files), str(error).encode()
+    return {found for content in every for found in FOUND.findall(bytes(content))}
+
+
+def test_every_workload_has_a_case():
+    covered = {workload for workload, _, _ in CASES}
+    assert {*registry.builtins("workload")} == covered | ONLY_SIMULATED | WITHOUT_TEXT
+
+
+@pytest.mark.parametrize(("workload", "write", "changes"), CASES)
+def test_a_run_finishes_and_no_marker_leaves(kits, workload, write, changes):
+    settings = write(kits) | {"workload": workload}
+    papers = [workload] if workload in ("condensation", "proteinssa") else []  # for their models
+    results = kits.run(*papers, settings, *changes.split())
+    assert results.status == "finished"
+    assert not markers_at_the_server(kits)
+
+
+@pytest.mark.parametrize(
+    ("change", "refusal"),
+    [
+        ("data.label=patient", "the label 'patient' has more levels than"),
+        ("data.label=mrn", "the label 'mrn' has more levels than"),
+        ("data.label=u data.task=classification", "the label 'u' has more levels than"),
+        ('data.class_names=["ill","well"]', "has the class '…', which is not among"),
+        ("data.label=ward data.task=regression", "holds text"),
+        ("data.date_column=visit", "holds text that is not read as dates"),
+        ("data.sensitive=patient", "data.sensitive: 'patient' is a label, or differs"),
+        ("data.where=mrn==777000003", "the column 'mrn' has more levels than"),
+        ("data.separator=-", "A cell that holds the separator needs quotes"),
+        ("data.format=libsvm", "keeps the details in its own log"),
+    ],
+)
+def test_settings_that_would_quote_a_value_are_refused_without_it(kits, change, refusal):
+    with pytest.raises(fedlab.InputError, match=refusal) as error:
+        kits.run(labelled(kits), "rounds=1", *change.split())
+    assert not markers_at_the_server(kits, error.value)
+
+
+@pytest.mark.parametrize("cell", [f"{MARK}", f'"{MARK}', f"1,{MARK},2", f"31.02.2024 {MARK}"])
+def test_a_malformed_cell_stays_at_the_site(kits, cell, caplog):
+    settings, path = table(kits), kits.data / "north.csv"
+    lines = path.read_text().splitlines()
+    cells = lines[9].split(",")
+    lines[9] = ",".join([*cells[:3], cell, *cells[4:]])
+    path.write_text("\n".join(lines))
+    with pytest.raises(fedlab.InputError, match="site 'north'") as error:
+        kits.run(settings, "rounds=1")
+    assert not markers_at_the_server(kits, error.value)
+    assert "north.csv" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("header", "change"), [(False, "data.header=true"), (True, "data.separator=@")]
+)
+def test_no_setting_makes_a_row_the_header(kits, header, change):
+    for name in NAMES:
+        frame = visits(name)[["patient", "u", "outcome"]]
+        frame.assign(patient=frame["patient"] + "@example.org").to_csv(
+            kits.data / f"{name}.csv", index=False, header=header
+        )
+    with pytest.raises(fedlab.InputError, match="changes the names of its columns") as error:
+        kits.run({"data.path": str(kits.data / "east.csv"), "clients.count": 3}, change)
+    assert not markers_at_the_server(kits, error.value)
+
+
+def test_sites_without_rules_do_send_each_kind_of_marker(sites):
+    sites.run(labelled(sites), "rounds=1")
+    assert {MARK.encode(), b"777000001"} <= markers_at_the_server(sites)
+    schema = (sites.out / "schema.json").read_text()
+    assert all(f"{MARK}{kind}" in schema for kind in (" east", "-ward", "-class"))
