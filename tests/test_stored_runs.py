@@ -105,7 +105,11 @@ def test_its_sites_resume_their_run(release):
 
 def test_its_kits_serve_a_new_run_and_admit_a_site(release):
     sites = Sites(release / "sites")
-    assert_outcome(sites.run(scaffold(sites.data)), expected(release, "sites")["resumed"])
+    results = sites.run(scaffold(sites.data))
+    assert_outcome(results, expected(release, "sites")["resumed"])
+    assert "site 'east': Its kit is of release 1" in " ".join(results.summary["notes"])
+    checked = CliRunner().invoke(app, ["deploy", "node", str(sites.kits["east"].path)])  # no data
+    assert "warning: this kit is of release 1" in checked.output
     added = CliRunner().invoke(app, ["deploy", "add", "south", "--kit", str(sites.server.path)])
     assert added.exit_code == 0, added.output
     assert list(sites.server.sites()) == ["east", "north", "south", "west"]

@@ -25,6 +25,8 @@ logger = logging.getLogger("fedlab")
 def admit(experiment: Experiment, node: Node) -> None:
     """Refuse a run that could not keep the site's rules, before any data is read."""
     rules = node.disclosure
+    if rules.release_1:
+        node.note(Shareable("Its kit is of release 1, whose rules can let identifiers leave."))
     for part in experiment.part_traits():
         if rules.min_update_rows > 1 and (why := part.needs.get(Property.SMALL_GROUPS)):
             raise SiteRule(f"it has a min-count of {rules.min_count}, but {why}.")

@@ -82,6 +82,13 @@ def revoke(site: Annotated[str, typer.Argument(help="Its name.")], kit: Kit = No
         _announce(server.path)
 
 
+def _warn_of_old_rules(path: Path) -> None:
+    from fedlab.deploy.kits import OLD_RULES, SiteKit
+
+    if SiteKit(path).settings.version == 1:
+        say(f"warning: {OLD_RULES}")
+
+
 def _announce(path: Path) -> None:
     from fedlab.deploy import kits, link
 
@@ -113,6 +120,7 @@ def node(
     with exit_status():
         from fedlab.deploy import kits, services
 
+        _warn_of_old_rules(kit)
         services.run_node(kits.SiteKit(kit), data, stock)
 
 
@@ -127,6 +135,7 @@ def check(
     with exit_status():
         from fedlab.deploy import checks, kits
 
+        _warn_of_old_rules(kit)
         for name, passed, found in checks.check_site(kits.SiteKit(kit), data, experiment):
             say(f"{'ok' if passed else 'FAILED':<6}  {name:<11}  {found}")
             failed |= not passed

@@ -26,6 +26,10 @@ DEFAULT_FOLDER = "federation"
 DEFAULT_PORT = 8443
 DEFAULT_CONTROL_PORT = 39100
 LOOPBACK = "127.0.0.1"
+OLD_RULES = (
+    "this kit is of release 1, whose rules can let identifiers and rare values leave. Write "
+    f"`version = 2` and `min_count = {MIN_COUNT}` in its site.toml. See docs/what-leaves.md."
+)
 _MAX_SETTINGS_BYTES = 1 << 20
 
 Port = Annotated[int, Field(ge=1, le=65535)]
