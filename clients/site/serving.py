@@ -12,6 +12,7 @@ from flwr.app import ConfigRecord, Context
 
 from fedlab.base.process import tune_process
 from fedlab.core import Node, SiteRule, Tree
+from fedlab.data.adaptation import Adaptation
 from fedlab.protocol.run_folder import write_atomically
 
 from ..host import Host
@@ -35,6 +36,7 @@ class Site:
         context.state["fedlab.sent"] = _labels(request)
         folder = Path(str(own["state"])) / "runs" / run["id"]
         config = _configuration(own, run, folder)
+        _require_same_adaptation(own, folder)
         with _in_turn(folder, run["order"]), only_allowed_code(own):
             # A resumed run reads the data afresh, so that the server notices if it has changed.
             key = dict(own), run["id"], run["order"][0], run["config"]
@@ -69,6 +71,18 @@ def _configuration(own: Mapping[str, Any], run: Tree, folder: Path) -> dict[str,
         "num-partitions": len(names),
         "peers": str(frozen),
     }
+
+
+def _require_same_adaptation(own: Mapping[str, Any], folder: Path) -> None:
+    """Other codes or units in a later round would be encoded as if they were the first ones."""
+    stored, rules = folder / "adaptation.json", Adaptation.of_node(own)
+    if not stored.exists():
+        write_atomically(stored, rules.model_dump_json().encode())
+    elif Adaptation.model_validate(json.loads(stored.read_bytes())) != rules:
+        raise SiteRule(
+            "rename, missing, recode or scale in its site.toml has changed since this run began. "
+            "Restore them, or start a new run."
+        )
 
 
 def _read_peers(path: Path, expected: list[str], own_name: str) -> list[dict[str, str]]:

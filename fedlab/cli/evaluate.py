@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .options import PruneBlocks
+from .options import PruneBlocks, Site
 from .status import exit_status
 
 commands = typer.Typer()
@@ -22,6 +22,7 @@ def evaluate(
         str | None, typer.Option(help="Score this client's model, by name or number.")
     ] = None,
     prune_blocks: PruneBlocks = None,
+    site: Site = None,
 ) -> None:
     """Score a trained model without training, and print its metrics."""
     with exit_status():
@@ -31,7 +32,7 @@ def evaluate(
         def warn(text: str) -> None:
             print(printable(f"Warning: {text}"), file=sys.stderr)
 
-        metrics, rows = evaluation.evaluate(folder, file, client, warn, prune_blocks)
+        metrics, rows = evaluation.evaluate(folder, file, client, warn, prune_blocks, site)
         width = max(map(len, metrics))
         lines = [f"{name:{width}}  {value:.6g}" for name, value in metrics.items()]
         say("\n".join([f"{'rows':{width}}  {rows}", *lines]))

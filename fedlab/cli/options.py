@@ -19,3 +19,7 @@ PruneBlocks = Annotated[
     float | None,
     typer.Option(help="The share of the model's repeated blocks to leave out, such as 0.5."),
 ]
+Site = Annotated[
+    str | None,
+    typer.Option(help="Read the file by a site's rules: its kit, or its name in data.sites."),
+]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .options import PruneBlocks
+from .options import PruneBlocks, Site
 from .status import exit_status
 
 commands = typer.Typer()
@@ -29,6 +29,7 @@ def predict(
         int, typer.Option(help="The most that a language model writes after a prompt.")
     ] = 128,
     prune_blocks: PruneBlocks = None,
+    site: Site = None,
 ) -> None:
     """Apply a trained model to new rows, and write one line of CSV for each."""
     with exit_status():
@@ -44,7 +45,7 @@ def predict(
             raise InputError(f"{out.parent} is not a folder. Create it, or choose another --out.")
         notes = list[str]()
         frame = predictor.predictions(
-            folder, file, client, keep or (), notes.append, max_new_tokens, prune_blocks
+            folder, file, client, keep or (), notes.append, max_new_tokens, prune_blocks, site
         )
         for note in notes:
             print(printable(f"Warning: {note}"), file=sys.stderr)

@@ -1,16 +1,20 @@
 """How a site's file becomes the federation's table: names, missing values, codes and units."""
 
 import json
+import tomllib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ValidationError, model_validator
 
-from fedlab.base.errors import suggest
+from fedlab.base.errors import InputError, suggest
+from fedlab.base.text import read_text
 from fedlab.plugins.settings import Settings
 
 from .names import folded_column
 
+MAX_SETTINGS_BYTES = 1 << 20
 NODE_KEY = "adaptation"
 """In a real node's configuration: its rules, as JSON."""
 EVERY_FILE = "\0every"
@@ -110,6 +114,16 @@ class Adaptation(Settings):
     def of_node(cls, config: Mapping[str, Any]) -> Self:
         return cls.model_validate(json.loads(config.get(NODE_KEY, "{}")))
 
+    @classmethod
+    def of_kit(cls, path: Path) -> Self:
+        """From a site's kit, or from its site.toml."""
+        path = path / "site.toml" if path.is_dir() else path
+        text = read_text(path, MAX_SETTINGS_BYTES)
+        try:
+            return cls.checked({k: v for k, v in tomllib.loads(text).items() if k in _FORMS})
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"cannot use {path}: {str(error).rstrip('.')}.") from None
+
     def by_column(self) -> dict[str, Mapping[str, Any]]:
         missing = self.missing if isinstance(self.missing, dict) else {}
         return {"missing": missing, "recode": self.recode, "scale": self.scale}
@@ -118,9 +132,13 @@ class Adaptation(Settings):
         """The experiment's name of a column, given that or the file's. Its own wins a tie."""
         if folded_column(name) in map(folded_column, self.rename.values()):
             return name
-        return self.renamed(name)
+        return self._renamed(name)
 
-    def renamed(self, name_in_file: str) -> str:
+    def meanings(self, name: str) -> list[str]:
+        """`new_name`, and another if the file calls a different column so."""
+        return [*dict.fromkeys([self.new_name(name), self._renamed(name)])]
+
+    def _renamed(self, name_in_file: str) -> str:
         new = {folded_column(old): new for old, new in self.rename.items()}
         return new.get(folded_column(name_in_file), name_in_file)
 

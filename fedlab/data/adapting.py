@@ -25,6 +25,8 @@ def read_adapted(
     read: Callable[[Options], Table | None], options: Options, rules: Adaptation, strict: bool
 ) -> Table | None:
     """Unless `strict`, a rule may match nothing, as in a few new rows without their label."""
+    if options.get("verbatim"):  # cells that are only copied, such as ids
+        rules = Adaptation(rename=rules.rename)
     table = read(_for_the_file(options, rules))
     return None if table is None else _Adapter(table, options, rules, strict).adapted()
 

@@ -10,11 +10,11 @@ from typing import Self
 
 import numpy as np
 
-from fedlab.base.errors import InputError
+from fedlab.protocol.disclosure import SiteRule
 
 from .names import is_affirmative
 from .spelling import are_answers, plain_number, usual_spellings
-from .table import DATES, Column, Table, as_categories, twins_of
+from .table import DATES, Column, NoColumn, Table, as_categories, twins_of
 from .wording import short
 
 MAX_CONDITIONS = 100
@@ -86,8 +86,9 @@ class Condition:
     def _column(self, table: Table) -> tuple[Column, np.ndarray]:
         try:
             return table.column(self.column)
-        except InputError as error:
-            raise InputError(f"data.where: {error}") from None
+        except NoColumn as error:
+            error.args = (f"data.where: {error}",)
+            raise
 
     def _as_numbers(self, table: Table) -> tuple[np.ndarray, list[float]]:
         """The rows' values and the condition's."""
@@ -114,8 +115,9 @@ class Condition:
                 return (date.fromisoformat(value) - date(1970, 1, 1)).days
         raise self._error("dates. Write the day like 2024-12-31")
 
-    def _error(self, holds: str) -> InputError:
-        return InputError(f"data.where: in \"{short(self.text)}\", '{self.column}' holds {holds}.")
+    def _error(self, holds: str) -> SiteRule:
+        """It tells a column's type and no value, so a site may send it."""
+        return SiteRule(f"data.where: in \"{short(self.text)}\", '{self.column}' holds {holds}.")
 
 
 def _are_words_for_bits(wanted: Sequence[str], values: np.ndarray) -> bool:

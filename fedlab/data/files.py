@@ -110,7 +110,10 @@ class File(TableSource):
     def tables(self, node: Node) -> tuple[Table, Table | None]:
         source = self.model_copy()
         if not node.simulated:  # no message may change what a site's columns mean
-            source = source._with_rules(Adaptation.of_node(node.config))
+            source = source._with_rules(own := Adaptation.of_node(node.config))
+            if (self.sites or {}).get(str(node.config.get("name")), own) != own:
+                differs = "Warning: its site.toml applies, and has other rules than data.sites."
+                node.note(Shareable(differs))
         elif files := self._client_files():  # now, before the files fail to fit each other
             tests = [Path(self.test_path)] if self.test_path else []
             self._require_files_for_rules({*files, *map(stem, tests)})
@@ -125,6 +128,15 @@ class File(TableSource):
 
     def _with_rules(self, rules: Adaptation) -> Self:
         return self.model_copy(update={"sites": {EVERY_FILE: rules} if rules else None})
+
+    def _for_site(self, site: str) -> Self:
+        rules = self.sites or {}
+        if site in rules:
+            return self._with_rules(rules[site])
+        if not Path(site).exists():
+            named = f" {suggest(site, rules)}" if rules else ""
+            raise InputError(f"'{site}' is no site's kit, and not in the run's data.sites.{named}")
+        return self._with_rules(Adaptation.of_kit(Path(site)))
 
     def _require_files_for_rules(self, names: set[str]) -> None:
         if unknown := sorted({*(self.sites or ())} - names):
@@ -201,6 +213,8 @@ class File(TableSource):
             strict = self._names_read is not None and like is None
             read = partial(read_adapted, read, rules=rules, strict=strict)
         table = read_allowed(read, options, self._disclosure)
+        if table is not None and self._names_read is None and stem(path) in (self.sites or ()):
+            table.notes = [f"{path.name} is read by data.sites.{stem(path)}.", *table.notes]
         if table is not None:
             table.rows_read = len(table) + sum(table.rows_left_out.values())
         return table
@@ -223,6 +237,7 @@ class File(TableSource):
         # A user's own reader is kept. Otherwise new rows may come in any format.
         settings["format"] = self.format if ":" in (self.format or "") else None
         settings["header"] = self.header or None
+        settings |= {"where": self.where, "sites": self.sites}
         return settings
 
     def _client_files(self) -> dict[str, Path]:

@@ -14,9 +14,12 @@ from torch import Tensor
 from fedlab.base.errors import InputError
 from fedlab.protocol.workload import Node
 
+from .adaptation import EVERY_FILE
+from .adapting import Options, read_adapted
 from .files import File
 from .rows import Rows
 from .schema import Schema
+from .selection import rows_to_score
 from .sensitive import memberships
 from .source import DataSource
 from .spelling import recode
@@ -63,6 +66,7 @@ def read_labelled(
     # Arrays and folders of images name their labels themselves.
     labels = table.labels if table.arrays is not None and table.labels else schema.labels
     table = file._labelled(table, Path(file.path), node, labels)
+    table = rows_to_score(file._conditions(), table, node)
     for text in node.notes:
         warn(text)
     inputs = _encoded(replace(table, notes=[]), schema, source, warn)
@@ -110,13 +114,40 @@ def read_column(
 def _read(rows: Any, like: Table, source: DataSource | None, verbatim: bool = False) -> Table:
     settings = source._reader_settings() if source else {}
     if not isinstance(rows, str | PathLike):
-        from .readers.frames import from_frame
-
-        return from_frame(rows, like, settings.get("date_format"), verbatim)
+        return _from_frame(rows, like, settings, verbatim)
     if not Path(rows).exists():
         raise InputError(f"{rows} does not exist. Check the path.")
     file = File.model_validate(settings | {"name": "file", "path": str(rows)})
     return file.read(Path(file.path), like, only=like.names, verbatim=verbatim, every_row=True)
+
+
+def _from_frame(frame: Any, like: Table, settings: dict[str, Any], verbatim: bool) -> Table:
+    from .readers.frames import from_frame
+
+    if not (rules := (settings.get("sites") or {}).get(EVERY_FILE)):
+        return from_frame(frame, like, settings.get("date_format"), verbatim)
+
+    def read(own: Options) -> Table:
+        text, notations = own["text_columns"], own["notations"]
+        columns = [
+            Column(
+                name,
+                () if 0 in find_names(text, [name]) else None,
+                notation=notations.get(name, ""),
+            )
+            for name in own["only"]
+        ]
+        return from_frame(frame, replace(like, columns=columns), own.get("date_format"), verbatim)
+
+    options = settings | {
+        "only": like.names,
+        "verbatim": verbatim,
+        "text_columns": [column.name for column in like.columns if column.categories is not None],
+        "notations": {column.name: column.notation for column in like.columns},
+    }
+    table = read_adapted(read, options, rules, strict=False)
+    assert table is not None
+    return table
 
 
 def _with_serial_dates(table: Table, schema: Schema, notes: list[str]) -> Table:

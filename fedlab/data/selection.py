@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedlab.base.errors import InputError, suggest
-from fedlab.protocol.disclosure import TOO_FEW, Disclosure, SiteRule
+from fedlab.protocol.disclosure import Disclosure, Shareable, SiteRule
 from fedlab.protocol.workload import Node
 
 from .assignment import FILE_COLUMN
@@ -36,6 +36,15 @@ def select_rows(
     return kept, None if test is None else rows_that_meet(conditions, test, node)
 
 
+def rows_to_score(conditions: Sequence[Condition], table: Table, node: Node) -> Table:
+    """Of a new file. It need not have a column that only chose the rows of training."""
+    for condition in conditions:
+        if not table.has(condition.column):
+            node.note(f'{table.source} has no column to test "{short(condition.text)}" by.')
+    testable = [condition for condition in conditions if table.has(condition.column)]
+    return rows_that_meet(testable, table, node) if testable else table
+
+
 def rows_that_meet(conditions: Sequence[Condition], table: Table, node: Node) -> Table:
     keep = np.all([condition.holds(table) for condition in conditions], axis=0)
     if not keep.any():
@@ -63,21 +72,25 @@ def _require_sites_consent(
     # One refusal for nobody and for a few, or it would tell whether a person is in the data.
     keep = np.all([condition.holds(table) for condition in conditions], axis=0)
     if rules.min_count > 1 and table.headcount(keep) < rules.min_count:
-        raise SiteRule(TOO_FEW)
+        raise SiteRule(f"data.where leaves fewer people than its min_count, {rules.min_count}.")
 
 
 def _check_spelling(condition: Condition, table: Table, node: Node) -> None:
     """One site may well lack a value. A refusal would also tell the operator that it does."""
     if not condition.names_categories(table):
         return
+    least, column = node.disclosure.min_count, condition.column
     for value, rows in zip(condition.values, condition.equal(table), strict=True):
-        if rows.any():
+        if table.headcount(rows) >= least:
             continue
-        text = f"data.where: no row of {table.source} has '{short(value)}' in '{condition.column}'."
         if node.simulated:
-            known = table.column(condition.column)[0].categories or ()
-            raise InputError(f"{text} {suggest(value, known)}")
-        node.note(text)
+            known = table.column(column)[0].categories or ()
+            raise InputError(
+                f"data.where: no row of {table.source} has '{short(value)}' in '{column}'. "
+                f"{suggest(value, known)}"
+            )
+        few = "no row has" if least == 1 else f"fewer than {least} people, or none, have"
+        node.note(Shareable(f"data.where: {few} '{short(value)}' in '{column}'. Is it misspelt?"))
 
 
 def _without_unused_categories(table: Table, also_declared: Sequence[str]) -> Table:

@@ -112,6 +112,10 @@ class DataSource(Plugin):
         """Whether a site's rules on columns apply when it reads `path` for this source."""
         return False
 
+    def _for_site(self, site: str) -> Self:
+        """This source, for new rows as a site writes them: one in `data.sites`, or its kit."""
+        raise InputError("this run read no file, so no site's rules apply. Leave out the site.")
+
     def _ignored_columns(self) -> list[str]:
         """The columns of those rows that are no inputs."""
         return []

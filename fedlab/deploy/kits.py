@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from fedlab.base.errors import InputError, suggest
 from fedlab.base.text import read_text
-from fedlab.data.adaptation import NODE_KEY, Adaptation
+from fedlab.data.adaptation import MAX_SETTINGS_BYTES, NODE_KEY, Adaptation
 from fedlab.protocol.disclosure import MIN_COUNT
 
 from .keys import PublicKeys
@@ -30,7 +30,6 @@ OLD_RULES = (
     "this kit is of release 1, whose rules can let identifiers and rare values leave. Write "
     f"`version = 2` and `min_count = {MIN_COUNT}` in its site.toml. See docs/what-leaves.md."
 )
-_MAX_SETTINGS_BYTES = 1 << 20
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 CodeHash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -99,6 +98,17 @@ class SiteSettings(_Settings):
         self.adaptation()
         return self
 
+    def column_rules(self, rules: Adaptation) -> dict[str, Any]:
+        """Under the names that `rename` gives. A name that could mean two columns forbids both."""
+        found: dict[str, Any] = {}
+        never = [own for name in self.never or () for own in rules.meanings(name)]
+        if self.person:
+            found["person"], *others = rules.meanings(self.person)
+            never += others
+        if self.columns is not None:
+            found["columns"] = [*map(rules.new_name, self.columns)]
+        return found | ({"never": never} if never else {})
+
     def adaptation(self) -> Adaptation:
         return Adaptation.checked({k: getattr(self, k) for k in Adaptation.model_fields})
 
@@ -126,7 +136,7 @@ class Kit:
         path = self.path / name
         try:
             path.stat()  # for the advice below
-            return model.model_validate(tomllib.loads(read_text(path, _MAX_SETTINGS_BYTES)))
+            return model.model_validate(tomllib.loads(read_text(path, MAX_SETTINGS_BYTES)))
         except FileNotFoundError:
             problem = "it does not exist. Name a kit that `fedlab deploy init` wrote"
         except ValidationError as error:
@@ -255,7 +265,7 @@ class SiteKit(Kit):
         apart = {"server", "code", "model_folders", *Adaptation.model_fields}
         given = settings.model_dump(exclude=apart, exclude_none=True)
         if rules := settings.adaptation():
-            given[NODE_KEY] = rules.model_dump_json()
+            given |= {NODE_KEY: rules.model_dump_json(), **settings.column_rules(rules)}
         for key in given.keys() & {"attributes", "secret_file"}:
             given[key] = str(self.path / Path(given[key]).expanduser())
         folders = settings.model_folders.items()

@@ -25,9 +25,12 @@ def evaluate(
     client: str | None,
     warn: Callable[[str], None],
     prune_blocks: float | None = None,
+    site: str | None = None,
 ) -> tuple[Metrics, int]:
     """The metrics and the number of rows: those of a labelled file, or the run's test rows."""
-    trained, node = Trained(folder, prune_blocks), Node({}, simulated=True)
+    if site is not None and not file:
+        raise InputError("--site says how a file is written. Name the file, or leave --site out.")
+    trained, node = Trained(folder, prune_blocks, site), Node({}, simulated=True)
     experiment, schema = trained.experiment, trained.schema
     chosen = trained.client_named(client) if file or client is not None else None
     if file:

@@ -31,7 +31,12 @@ NEW_TOKENS = 128
 class Trained(TrainedModel):
     """A finished run's model, with its schema and its task."""
 
-    def __init__(self, folder: str | PathLike[str], prune_blocks: float | None = None) -> None:
+    def __init__(
+        self,
+        folder: str | PathLike[str],
+        prune_blocks: float | None = None,
+        site: str | PathLike[str] | None = None,
+    ) -> None:
         run = RunFolder.open(folder)
         changes = [] if prune_blocks is None else [{"model.prune_blocks": prune_blocks}]
         experiment = load_experiment(run.config, changes)
@@ -42,6 +47,8 @@ class Trained(TrainedModel):
         self.experiment, self.task = experiment, experiment.task_for(self.schema)
         self.network.serve(self.task)
         self.source = experiment.data._with_tokenizer(experiment._tokenizer)
+        if site is not None:
+            self.source = self.source._for_site(str(site))
 
     @torch.no_grad()
     def outputs(self, inputs: Any, client: int | None = None, rows: Tensor | None = None) -> Tensor:
@@ -80,6 +87,7 @@ def predict(
     keep: Sequence[str] = (),
     max_new_tokens: int = NEW_TOKENS,
     prune_blocks: float | None = None,
+    site: str | PathLike[str] | None = None,
 ) -> "DataFrame":
     """A finished run's predictions for the rows of a file or a data frame, in their order.
 
@@ -88,10 +96,13 @@ def predict(
     Unknown categories, values far outside those of training and guesses about the file each give
     a `UserWarning`. A model of text also takes a list of texts, or a file with one on each line.
     A language model writes up to `max_new_tokens` after each. `prune_blocks` takes the place of
-    the run's `model.prune_blocks`.
+    the run's `model.prune_blocks`. `site` says that the rows have a site's own names, codes and
+    units: it is a name in the run's `data.sites`, or the path of that site's kit.
     """
     notes = list[str]()
-    frame = predictions(folder, rows, client, keep, notes.append, max_new_tokens, prune_blocks)
+    frame = predictions(
+        folder, rows, client, keep, notes.append, max_new_tokens, prune_blocks, site
+    )
     for text in notes:
         warnings.warn(text, stacklevel=2)
     return frame
@@ -105,10 +116,11 @@ def predictions(
     warn: Callable[[str], None],
     max_new_tokens: int = NEW_TOKENS,
     prune_blocks: float | None = None,
+    site: str | PathLike[str] | None = None,
 ) -> "DataFrame":
     from pandas import DataFrame
 
-    trained = Trained(folder, prune_blocks)
+    trained = Trained(folder, prune_blocks, site)
     chosen, schema, source = trained.client_named(client), trained.schema, trained.source
     if isinstance(source, TextSource) and source.is_causal:
         trained.load(chosen)

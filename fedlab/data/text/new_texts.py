@@ -17,6 +17,7 @@ from ..files import File
 from ..formats import ending
 from ..rows import Rows
 from ..schema import Schema
+from ..selection import rows_to_score
 from ..table import Column, Table, find_names
 from ..wording import counted
 from .files import PLAIN_ENDINGS, TextFile
@@ -54,6 +55,7 @@ def read_labelled(
     codes = schema.labels if schema.task == "classification" else []
     node = Node({}, simulated=True)
     table = file._labelled(file.read(Path(path), codes=codes), Path(path), node)
+    table = rows_to_score(file._conditions(), table, node)
     for text in node.notes:
         warn(text)
     return file.encode(table, schema, warn)

@@ -1,0 +1,127 @@
+"""A real site whose file has its own names, codes and units, from training to prediction."""
+
+import warnings
+
+import pandas as pd
+import pytest
+from kit import assert_same_models
+from sites import scaffold
+
+import fedlab
+from fedlab.deploy.kits import SiteKit
+from fedlab.results.evaluation import evaluate
+
+RULES = {
+    "rename": '{ U_mm = "u", Station = "ward", Befund = "outcome" }',
+    "recode": '{ ward = { 1 = "a", 2 = "b" }, Befund = { krank = "ill", gesund = "well" } }',
+    "scale": "{ u = 0.001 }",
+    "missing": "{ v = [-99] }",
+}
+
+
+@pytest.fixture
+def agreed(sites):
+    """East's rows as agreed. Its file now holds them in its own way, and its kit says how."""
+    path = sites.data / "east.csv"
+    rows = pd.read_csv(path)
+    rows.loc[:5, "v"] = None
+    own = {
+        "U_mm": (rows.u * 1000).round(),
+        "v": rows.v.fillna(-99),
+        "Station": rows.ward.map({"a": 1, "b": 2}),
+        "Befund": rows.outcome.map({"ill": "krank", "well": "gesund"}),
+    }
+    pd.DataFrame(own).to_csv(path, index=False)
+    sites.configure("east", **RULES)
+    return rows
+
+
+def in_simulation():
+    return [f"data.sites.east.{key}={rules}" for key, rules in RULES.items()]
+
+
+def test_sites_equal_the_simulation_and_the_clean_files(sites, agreed, run):
+    experiment, where = scaffold(sites.data), "data.where=u > -1"
+    real, simulated = sites.run(experiment, where), run(experiment, where, *in_simulation())
+    agreed.to_csv(sites.data / "east.csv", index=False)
+    clean = run(experiment, where)
+    assert_same_models(simulated, clean, 0)
+    assert_same_models(real, clean, 1e-6)
+    assert f"data.where: {(agreed.u <= -1).sum() + 2}" in clean.summary["data"]["facts"]["Rows"]
+
+
+def test_predictions_and_scores_follow_the_sites_rules(sites, agreed, run, tmp_path):
+    folder = run(scaffold(sites.data), "data.where=u > 0", *in_simulation()).folder
+    agreed.to_csv(clean := tmp_path / "clean.csv", index=False)
+    own = pd.read_csv(sites.data / "east.csv")
+    own.drop(columns="Befund").to_csv(new := tmp_path / "new.csv", index=False)
+    expected = fedlab.predict(folder, clean)
+    assert len(expected) == len(agreed)
+    with warnings.catch_warnings(action="error"):
+        for rows, site in ((new, "east"), (new, sites.kits["east"].path), (own, "east")):
+            found = fedlab.predict(folder, rows, site=site, keep="v")
+            pd.testing.assert_frame_equal(found.drop(columns="v"), expected)
+            assert float(found.v[0]) == -99
+    with pytest.warns(match="east.csv is read by data.sites.east"):
+        pd.testing.assert_frame_equal(fedlab.predict(folder, sites.data / "east.csv"), expected)
+    with pytest.raises(fedlab.InputError, match="Did you mean 'east'"):
+        fedlab.predict(folder, new, site="eats")
+
+    own.to_csv(new, index=False)
+    scores, rows = evaluate(folder, new, None, print, site="east")
+    assert (scores, rows) == evaluate(folder, clean, None, print)
+    assert rows == (agreed.u > 0).sum()
+
+
+def test_other_rules_cannot_continue_a_run(sites, agreed, run):
+    sites.run(scaffold(sites.data), "rounds=2")
+    sites.configure("east", missing="{ v = [-99, -98] }")
+    with pytest.raises(fedlab.InputError, match="has changed since this run began"):
+        sites.resume("rounds=3")
+    sites.configure("east", **RULES)
+    assert sites.resume("rounds=3").status == "finished"
+
+    folder = run(scaffold(sites.data), "rounds=2", *in_simulation()).folder
+    with pytest.raises(fedlab.InputError, match=r"cannot change data\.sites\.east\.scale"):
+        fedlab.resume(folder, "data.sites.east.scale.u=0.002", quiet=True)
+    assert fedlab.resume(folder, "rounds=3", quiet=True).status == "finished"
+
+
+@pytest.mark.parametrize("name", ["Station", "ward"])
+def test_neither_a_rename_nor_a_condition_gets_round_never(sites, agreed, name):
+    sites.configure("east", never=f'["{name}"]', min_count=5)
+    attempt = "data.sites.east.rename.Station=other", "data.where=ward == a"
+    with pytest.raises(fedlab.InputError, match="no column 'ward' that a run may use"):
+        sites.run(scaffold(sites.data), *attempt)
+
+
+def test_a_name_that_could_mean_two_columns_forbids_both(sites):
+    sites.configure("east", rename='{ u = "v", v = "u" }', never='["u"]', columns='["ward"]')
+    assert sites.kits["east"].node_config(sites.data)["never"] == '["u", "v"]'
+
+
+def test_a_condition_for_a_few_people_is_refused_like_one_for_nobody(sites):
+    sites.configure("east", min_count=5)
+    top = pd.read_csv(sites.data / "east.csv").u.nlargest(3).min()
+    messages = []
+    for bound in (top, 99):
+        with pytest.raises(fedlab.InputError, match="leaves fewer people than its min_count") as e:
+            sites.run(scaffold(sites.data), f"data.where=u >= {bound}")
+        messages.append(str(e.value))
+    assert messages[0] == messages[1]
+
+
+def test_the_operator_hears_of_a_misspelt_value_and_of_rules_that_do_not_apply(sites):
+    for name in sites.kits:
+        sites.configure(name, min_count=5)
+    changes = "data.where=ward != bb", "data.sites.west.scale.u=2", "rounds=1"
+    notes = "\n".join(sites.run(scaffold(sites.data), *changes).summary["notes"])
+    assert "At site 'east': data.where: fewer than 5 people, or none, have 'bb'" in notes
+    assert "At site 'west': Warning: its site.toml applies" in notes
+    assert "data.where keeps" not in notes
+
+
+def test_a_mistake_in_the_rules_is_named_when_the_kit_is_read(sites):
+    sites.configure("east", scale='{ u = "mm" }')
+    with pytest.raises(fedlab.InputError, match=r"site\.toml: scale\.u should be written like"):
+        SiteKit(sites.kits["east"].path).node_config(sites.data)
