@@ -44,7 +44,9 @@ def overview_of(censuses: list[Tree], clients: int, row_counts: Sequence[Tree] =
     if left_out := [*dict.fromkeys(n for census in censuses for n in census.get("left_out", ()))]:
         overview.facts["Inputs"] += f"; left out: {quoted(left_out)}"
     if not profile and columns:
-        overview.facts["Missing"] = "counts the values that sites withhold as too rare"
+        overview.facts["Missing"] = (
+            "is approximate: sites count rare values as missing, or with their most common one"
+        )
     warnings = profile["warnings"] if profile else _real_warnings(censuses, schema, told)
     overview.warnings = warnings[:_MOST_WARNINGS]
     if rest := len(warnings) - len(overview.warnings):

@@ -19,6 +19,6 @@ def partition_section(partition: Mapping[str, Any], on_sites: bool) -> str:
     if len(classes) < partition["all_classes"]:
         about += f" These are the {len(classes)} most frequent of {partition['all_classes']:,}."
     if on_sites and classes:
-        about += " A count below a site's min-count is blank, like a count of 0."
+        about += " A count below a site's min_count is blank, and may be added to its largest one."
     chart = holdings_chart(clients, partition["rows"], classes, partition["counts"])
     return f"<h2>Partition</h2>{remark(about)}<figure>{chart}</figure>"

@@ -64,7 +64,7 @@ def test_sites_are_asked_nothing_and_their_small_counts_stay_out(sites):
     sites.configs["east"] = {"min-count": least}
     sites.restart("east")
     hidden = stored(sites.run(scaffold(sites.data), "rounds=1"))["partition"]["counts"]
-    assert hidden == [[n * (n >= least) for n in counts[0]], *counts[1:].tolist()]
+    assert hidden == [[counts[0].sum() * (n >= least) for n in counts[0]], *counts[1:].tolist()]
 
 
 def test_the_page_follows_a_run_and_stops_at_its_end(run, tmp_path, monkeypatch):
