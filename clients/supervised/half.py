@@ -22,11 +22,13 @@ from fedlab.core import (
     Update,
     step,
 )
-from fedlab.core.scoring import Scores
+from fedlab.core.scoring import POOLING, Scores
+from fedlab.core.small_groups import has_few, least_rows
 from fedlab.data.source import ClientData
+from fedlab.data.splits import TEST, TRAIN, VALIDATION
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request, shard_step
-from fedlab.workloads.supervised.scorer import Scorer, has_few
+from fedlab.workloads.supervised.scorer import Scorer
 
 from ..training.best_round import state_in
 from ..training.evaluation import Evaluator, Scored
@@ -119,7 +121,8 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
             sums = added(pool.rows, pool, partial(model.start_statistics, outputs=self._outputs))
         else:
             raise InputError("this model does not start from the data.")
-        if any(has_few(table, self.node.disclosure.min_count) for table in sums.values()):
+        least = least_rows(self._data.people(TRAIN), self.node.disclosure.min_count)
+        if any(has_few(table, least) for table in sums.values()):
             return Update(weight=0)
         return Update(per_row(sums, pool), float(pool.sizes[0]))
 
@@ -174,6 +177,8 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         statistics, apart = self._scorer.statistics if wanted else None, wanted == "apart"
         evaluator = Evaluator(self._learner, load, self._score, split, statistics, self._data.train)
         evaluator.function, evaluator.features = self._own_scoring, self._features
+        evaluator.min_count = self.node.disclosure.min_count
+        evaluator.people = self._data.people(TEST if split == "test" else VALIDATION)
         final = evaluator
         if self.experiment.evaluation.pooled != "never":  # a later call will ask for them
             final = replace(evaluator, statistics=self._scorer.statistics)
@@ -183,7 +188,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
             every = evaluator.run(request, apart)
         for found in every:
             if isinstance(found, Scored) and wanted:
-                self._share(found, apart)
+                self._share(found, apart, least_rows(evaluator.people, evaluator.min_count))
             yield found
 
     def _is_final(self, evaluator: Evaluator, request: Request) -> bool:
@@ -230,18 +235,17 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         metrics = self._task.metrics(outputs, rows.targets)
         return metrics | {"loss": self._task.loss(outputs, rows.targets)}
 
-    def _share(self, scored: Scored, apart: bool) -> None:
+    def _share(self, scored: Scored, apart: bool, least: int) -> None:
         """Hold back counts that are too small. Apart, a client sends its metrics, not tables."""
-        least, withheld = self.node.disclosure.min_count, set[str]()
-        if least > 1:
+        withheld = set[str]()
+        if least > 1 or not self.node.simulated:  # all sites must send the same tables
             for prefix, tables in scored.statistics.items():
-                for name in self._scorer.coarsen(tables, least):
-                    tables[name] = torch.zeros_like(tables[name])
-                    withheld.add(f"{prefix}/{name}")
+                withheld |= {f"{prefix}/{name}" for name in self._scorer.coarsen(tables, least)}
         if apart:
             more = Scores(client_means=self._scorer.pooled(scored.statistics.flat(), withheld))
         else:
             more = Scores(withheld=dict.fromkeys(sorted(withheld), 1.0))
+            more.counts = {POOLING: 1.0} if least > 1 else {}
         for name, number in more.to_metrics().items():
             scored.metrics[name] = torch.full_like(scored.weights, number)
 

@@ -161,6 +161,20 @@ def submit(
 
 
 @deploy.command()
+def evaluate(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A finished run's folder.")],
+    sites: Annotated[list[str], typer.Option(help="Sites that did not train, as in east,west.")],
+    kit: Kit = None,
+    out: Out = None,
+) -> None:
+    """Validate a run's model on all rows of other sites. The results are a run of their own."""
+    with exit_status():
+        from fedlab.deploy import kits, submission
+
+        submission.evaluate(kits.ServerKit.find(kit), run, sites, out)
+
+
+@deploy.command()
 def resume(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
     overrides: Overrides = None,

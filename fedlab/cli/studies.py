@@ -105,9 +105,18 @@ def compare(
     metric: Annotated[
         str | None, typer.Option(help="By default test_accuracy, or test_rmse for numbers.")
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="Seeds for each way of training.")] = 3,
+    seeds: Annotated[
+        int | None,
+        typer.Option(min=1, help="Seeds for each way of training: 3, or 1 if sites are left out."),
+    ] = None,
     jobs: Jobs = None,
     out: Folder = None,
+    leave_one_site_out: Annotated[
+        bool,
+        typer.Option(
+            "--leave-one-site-out", help="Score each site by a model that the others trained."
+        ),
+    ] = False,
 ) -> None:
     """Is federating worth it? Each site's score alone, federated and with all rows pooled."""
     with exit_status():
@@ -115,7 +124,13 @@ def compare(
         from fedlab.studies import worth
 
         found = worth.compare(
-            experiment, *overrides or (), metric=metric, seeds=seeds, out=out, jobs=jobs
+            experiment,
+            *overrides or (),
+            metric=metric,
+            seeds=seeds or (1 if leave_one_site_out else 3),
+            out=out,
+            jobs=jobs,
+            leave_one_site_out=leave_one_site_out,
         )
         say(f"\n{found}\nReport: {found.page}")
 

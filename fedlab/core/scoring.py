@@ -12,6 +12,8 @@ from fedlab.plugins.settings import PluginName, Settings
 from fedlab.protocol.updates import Metrics
 
 CLIENTS_FILE, PLOTS_FILE = "clients.json", "plots.json"
+POOLING = "pooling"
+"""Among the `counts` of `Scores`: the sites that have a threshold."""
 
 Number = TypeVar("Number")
 _PREFIXES = {
@@ -29,6 +31,8 @@ class Evaluation(Settings):
     """When to compute metrics such as AUROC: at the last evaluation, or at every one."""
     by_client: Literal["means", "all", "none"] = "means"
     """Each client's final scores: its means over rows, or also its own AUROC and the like."""
+    figures: bool = False
+    """Also write the calibration plot as PNG and PDF, which takes about a second."""
     function: PluginName | None = None
     """Your own scoring, as file.py:test. It gets (model, loader), and returns means over rows."""
     arguments: dict[str, Any] | None = None

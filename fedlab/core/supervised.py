@@ -24,6 +24,7 @@ class SupervisedExperiment(LearningExperiment):
 
     server_half: ClassVar[Any] = "fedlab.server.supervised.half:SupervisedServer"
     client_half: ClassVar[Any] = "fedlab.clients.supervised.half:SupervisedClients"
+    predictor: ClassVar[Any] = "fedlab.results.supervised_predictor:SupervisedPredictor"
     headline: ClassVar[tuple[str, ...]] = ("test_accuracy", "test_loss", "epsilon")
     has_labelled_rows = True
 

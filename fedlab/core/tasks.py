@@ -16,7 +16,8 @@ from fedlab.data.spelling import places_among, plain_number
 from fedlab.plugins.settings import Plugin
 from fedlab.protocol.config import flatten
 
-from .counts import count_labels, f1, label_metrics, merge_bins
+from .counts import count_labels, count_numbers, f1, label_metrics
+from .small_groups import pooled_labels, pooled_numbers
 
 Weight = Annotated[float, Field(ge=0)]
 _FEW_CLASSES = 32
@@ -54,7 +55,8 @@ class Task(Plugin):
         return {}
 
     def coarsened(self, statistics: Mapping[str, Tensor], least: int) -> dict[str, Tensor]:
-        """For a site that reports no count under `least`. It withholds a table that has one."""
+        """For a site that reports no count under `least`. It withholds a table that has one, or
+        that this leaves out."""
         return dict(statistics)
 
     def loss_and_slope(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,6 +73,10 @@ class Task(Plugin):
     def report_notes(self, schema: Schema) -> list[str]:
         """What a reader of the pooled metrics should know."""
         return []
+
+    def scored_labels(self, schema: Schema) -> list[str]:
+        """What each histogram of scores among the `statistics` concerns."""
+        return schema.outputs
 
     def constant_scores(self, schema: Schema) -> dict[str, float]:
         """The `loss` and other metrics of the best prediction that ignores the inputs, on rows
@@ -125,7 +131,7 @@ class _Labelling(Task):
         return label_metrics(totals)
 
     def coarsened(self, statistics: Mapping[str, Tensor], least: int) -> dict[str, Tensor]:
-        return {n: merge_bins(t, least) if n == "scores" else t for n, t in statistics.items()}
+        return pooled_labels(statistics, least, by_sign=True)
 
     def _balanced(self, counts: np.ndarray, schema: Schema) -> np.ndarray:
         raise NotImplementedError
@@ -192,6 +198,12 @@ class Classification(_Labelling):
         log_odds = log_p - (-log_p.expm1()).log()
         chosen = outputs.argmax(1, keepdim=True)
         return count_labels(log_odds, chosen == classes, targets[:, None] == classes)
+
+    def coarsened(self, statistics: Mapping[str, Tensor], least: int) -> dict[str, Tensor]:
+        return pooled_labels(statistics, least, by_sign=len(statistics.get("scores", ())) == 1)
+
+    def scored_labels(self, schema: Schema) -> list[str]:
+        return [schema.outputs[self._positive]] if len(schema.outputs) == 2 else schema.outputs
 
     def loss_and_slope(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         log_p, column = _log_softmax(outputs), targets[:, None]
@@ -306,7 +318,12 @@ class Regression(Task):
 
     def statistics(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         errors = self._errors(outputs, targets)
-        return {"squared_error": errors.square().mean(1).sum(), "rows": torch.tensor(len(errors))}
+        sums = {"squared_error": errors.square().mean(1).sum(), "rows": torch.tensor(len(errors))}
+        is_single = outputs.shape[1:] == targets.shape[1:] == (1,)
+        return sums | (count_numbers(outputs[:, 0], targets[:, 0]) if is_single else {})
+
+    def coarsened(self, statistics: Mapping[str, Tensor], least: int) -> dict[str, Tensor]:
+        return pooled_numbers(statistics, least)
 
     def pooled(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
         return {"rmse": float((totals["squared_error"] / totals["rows"]).sqrt())}

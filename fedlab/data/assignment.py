@@ -1,11 +1,12 @@
 """Gives each row of a table its client."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from fedlab.base.errors import InputError
+from fedlab.base.errors import InputError, suggest
+from fedlab.base.randomness import generator
 
 from .census import agree_on_schema, take_census
 from .earlier import classes_of_release_1
@@ -65,6 +66,30 @@ def assign_clients(
             owners = np.arange(len(own)) % clients.count
         assigned.append(follow(own, classes[0], first, rng) if owners is None else owners)
     return assigned
+
+
+def dealt_whole(table: Table, clients: Partitioner, seed: int) -> np.ndarray:
+    """The owner of each row, before any is held out."""
+    if clients.overlapping:
+        raise InputError(
+            f"data.test_clients: under '{clients.partition}' every client has all rows, so none "
+            "can be left out. Choose another clients.partition."
+        )
+    return assign_clients([table], [None], clients, generator(seed, "partition"))[0]
+
+
+def clients_named(
+    wanted: Sequence[str | int], names: Mapping[int, str], count: int, simulated: bool
+) -> list[int]:
+    """Those of `data.test_clients`. A real site knows no name but its own."""
+    known = {name: client for client, name in names.items()} or {str(c): c for c in range(count)}
+    chosen = {*map(str, wanted)}
+    if simulated and (unknown := sorted(chosen - known.keys())):
+        hint = suggest(unknown[0], [*known]) if names else f"They go from 0 to {count - 1}."
+        raise InputError(f"data.test_clients: there is no client '{unknown[0]}'. {hint}")
+    if simulated and chosen == known.keys():
+        raise InputError("data.test_clients names every client, so none is left to train.")
+    return [known[name] for name in sorted(chosen & known.keys())]
 
 
 def strata(tables: list[Table], as_release_1: bool = False) -> list[np.ndarray]:

@@ -155,6 +155,9 @@ class TableData(PartitionedData):
                 self.note(Shareable(f"Some rows are left out: {_RARE_CLASS}"))
                 self.keep(part, known)
 
+    def people(self, part: int) -> np.ndarray | None:
+        return self.tables[part].people
+
     def _encode(self, table: Table, schema: Schema) -> Rows:
         try:
             if self.encoder:

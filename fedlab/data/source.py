@@ -59,6 +59,10 @@ class ClientData(ABC):
     def validation(self, clients: Sequence[int]) -> Pool:
         raise LookupError("this data has no validation rows")
 
+    def people(self, part: int) -> np.ndarray | None:
+        """At a site that names its `person`: whose each training, validation or test row is."""
+        return None
+
     def whole(self) -> tuple[Pool, Pool]:
         """The training rows and the test rows of every client."""
         raise InputError(

@@ -13,7 +13,15 @@ from fedlab.protocol.disclosure import Shareable
 from fedlab.protocol.workload import Node
 
 from . import splits
-from .assignment import FILE_COLUMN, assign_clients, identifiers, known_owners, natural_owners
+from .assignment import (
+    FILE_COLUMN,
+    assign_clients,
+    clients_named,
+    dealt_whole,
+    identifiers,
+    known_owners,
+    natural_owners,
+)
 from .at_site import private_inputs, said_by_site, site_client, vet_label, without_trained
 from .augment import crop_and_flip
 from .census import MAX_CATEGORIES, agree_on_schema, take_census
@@ -42,6 +50,8 @@ class TableSource(LimitedSource):
     """The share of rows to hold out, unless the data comes with test rows."""
     validation_fraction: float = Field(0.0, ge=0, lt=1)
     """The share of rows to hold out for validation."""
+    test_clients: list[str | int] | None = None
+    """Clients, by name, whose rows all test. The others then hold out no test rows."""
     group_column: str | None = None
     """Hold out whole groups: rows with the same value here stay together."""
     date_column: str | None = None
@@ -138,6 +148,12 @@ class TableSource(LimitedSource):
         table = self.for_clients(clients).open_tables(Node({}, True))[0]
         return len(natural_owners(table, column)[1])
 
+    def client_names(self, clients: Partitioner) -> list[str]:
+        """In a simulation. Clients that have no names go by their numbers."""
+        table = self.for_clients(clients).open_tables(Node({}, True))[0]
+        column = FILE_COLUMN if FILE_COLUMN in table.names else clients._client_column()
+        return natural_owners(table, column)[1] if column else [*map(str, range(clients.count))]
+
     def open(self, clients: Partitioner, seed: int, node: Node | None = None) -> ClientData:
         node = node or Node({}, simulated=True)
         if not node.simulated and "data" in node.config:
@@ -186,7 +202,8 @@ class TableSource(LimitedSource):
         data.tables = [replace(table, source=f"site '{name}'") for table in data.tables]
         data.rules, data.note = rules, node.note
         for part, table in enumerate(data.tables):
-            if table.headcount() < rules.min_count:
+            only_tests = part == splits.TRAIN and name in map(str, self.test_clients or ())
+            if table.headcount() < rules.min_count and not only_tests:
                 data.keep(part, np.zeros(len(table), bool))
         return data
 
@@ -203,9 +220,20 @@ class TableSource(LimitedSource):
         """Split the rows, and deal them unless they have their `owners` already."""
         column = clients._client_column()
         apart = FILE_COLUMN in table.names or len(names) == 1
-        parts = self._split(table, owners, apart, test is None, seed, node.resumes_release_1)
-        rows = [self._subset(np.flatnonzero(parts == part), seed, part) for part in range(3)]
         typed = self._typed(self._inputs_and_labels(table, column), node)
+        if self.test_clients:
+            test = None
+            owners = dealt_whole(typed, clients, seed) if owners is None else owners
+            chosen = clients_named(self.test_clients, names, clients.count, node.simulated)
+            parts, trains = (
+                np.full(len(table), splits.TEST),
+                np.flatnonzero(~np.isin(owners, chosen)),
+            )
+            if len(trains):
+                parts[trains] = self._split(table.take(trains), owners[trains], apart, False, seed)
+        else:
+            parts = self._split(table, owners, apart, test is None, seed, node.resumes_release_1)
+        rows = [self._subset(np.flatnonzero(parts == part), seed, part) for part in range(3)]
         if not node.simulated:
             vet_label(typed, listed=bool(self.class_names))
         tables = [typed.take(own) for own in rows]

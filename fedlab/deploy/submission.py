@@ -13,11 +13,19 @@ from typing import Any
 
 from fedlab.base.errors import InputError, RunError
 from fedlab.plugins import registry
-from fedlab.protocol.config import flatten, load_experiment, parse_override, to_raw, to_toml
+from fedlab.protocol.config import (
+    flatten,
+    label_of,
+    load_experiment,
+    parse_override,
+    to_raw,
+    to_toml,
+)
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.protocol.workload import Experiment
 
 from . import bundle, link
+from .evaluation import settings_for
 from .fitting import BAD_INPUT, fit_to_sites
 from .flower import Control, Refused, RunStatus, Unreachable, build_bundle
 from .kits import ServerKit
@@ -37,10 +45,22 @@ def submit(
     """Without `sites`, the run is among all."""
     chosen = kit.chosen(sites)
     experiment = load_experiment(source, fit_to_sites(source, overrides, len(chosen)))
+    _start(kit, experiment, chosen, out, Path(source).stem)
+
+
+def evaluate(kit: ServerKit, run: Path, sites: Sequence[str], out: Path | None) -> None:
+    chosen = kit.chosen(sites)
+    experiment = load_experiment(settings_for(run, chosen, out))
+    _start(kit, experiment, chosen, out, f"{label_of(run)[:50]}-validation")
+
+
+def _start(
+    kit: ServerKit, experiment: Experiment, chosen: list[str], out: Path | None, label: str
+) -> None:
     files = files_for(experiment)
     with link.running_server(kit) as control:
         control.nodes()  # fails before a folder is made
-        folder = RunFolder.create(out, Path(source).stem)
+        folder = RunFolder.create(out, label)
         # Resolved here, as the ServerApp has another current folder.
         scratch = Path(tempfile.mkdtemp(dir=kit.state))
         try:

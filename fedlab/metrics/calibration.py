@@ -8,8 +8,8 @@ from scipy.fft import dct, idct
 from torch import Tensor
 
 from fedlab.core import Line, Metric, Multilabel, Plot, Rows, Schema, Task, generator
-from fedlab.core.counts import merge_bins
 from fedlab.core.metric import classifying
+from fedlab.core.small_groups import merge_bins
 
 BINS, RESAMPLES = 2000, 200
 CENTRES = (np.arange(BINS) + 0.5) / BINS
@@ -46,7 +46,7 @@ class SmoothECE(Metric):
         return histograms(confidence, chosen == rows.targets)
 
     def coarsened(self, statistics: Mapping[str, Tensor], least: int) -> dict[str, Tensor]:
-        return {"counts": merge_bins(statistics["counts"], least)}
+        return {"counts": merge_bins(statistics["counts"], least, by_half=True)}
 
     def pooled(self, totals: Mapping[str, Tensor]) -> dict[str, float]:
         residuals = residuals_of(totals["counts"].numpy())

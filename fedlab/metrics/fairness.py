@@ -51,6 +51,7 @@ class GroupStatistic(Settings):
     _positive: int = PrivateAttr(1)
     _groups: dict[str, int] = PrivateAttr(default_factory=dict)
     _given: int | None = PrivateAttr(None)
+    _columns: list[str] = PrivateAttr(default_factory=list)
 
     def fitted(self, schema: Schema, task: Task) -> Self:
         fitted, groups = self.model_copy(), groups_of(schema.sensitive)
@@ -66,6 +67,7 @@ class GroupStatistic(Settings):
         fitted._groups = {name: k for k, name in enumerate(groups) if groups[name] != fixed}
         if not fitted._groups:
             raise InputError("fairness needs groups to compare. Name a column in data.sensitive.")
+        fitted._columns = [groups[name] for name in fitted._groups]
         return fitted
 
     def log_odds(self, outputs: Tensor) -> Tensor:
@@ -77,6 +79,17 @@ class GroupStatistic(Settings):
         s = rows.sensitive.double()
         members = torch.cat([torch.ones_like(s[:, :1]), s[:, [*self._groups.values()]]], 1)
         return members if self._given is None else members * s[:, [self._given]]
+
+    def counted(self, rows: Rows) -> Tensor:
+        """By row and set of rows whose sums the server can work out: everybody, each group, and
+        for each column the rows that are in none of its groups."""
+        inside = self.members(rows) != 0
+        everybody, groups = inside[:, 0], inside[:, 1:]
+        rests = [
+            everybody & ~groups[:, [own == column for own in self._columns]].any(1)
+            for column in dict.fromkeys(self._columns)
+        ]
+        return torch.cat([inside, torch.stack(rests, 1)], 1)
 
     def coefficients(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """α and β, each by (numerator or denominator, row)."""
@@ -91,7 +104,7 @@ class GroupStatistic(Settings):
 
     def statistics(self, outputs: Tensor, rows: Rows) -> dict[str, Tensor]:
         """`rows` counts each group by label, so that a site can hold back the sums of a few."""
-        inside, positive = self.members(rows) != 0, rows.targets == self._positive
+        inside, positive = self.counted(rows), rows.targets == self._positive
         return {
             "scores": self.sums(self.log_odds(outputs).sigmoid(), rows),
             "rows": torch.stack([inside[positive].sum(0), inside[~positive].sum(0)]),
@@ -103,7 +116,7 @@ class Fairness(GroupStatistic, Metric):
 
     def statistics(self, outputs: Tensor, rows: Rows) -> dict[str, Tensor]:
         chosen, found = outputs.argmax(1) == self._positive, super().statistics(outputs, rows)
-        inside, positive = self.members(rows) != 0, rows.targets == self._positive
+        inside, positive = self.counted(rows), rows.targets == self._positive
         cells = [inside[(positive == y) & (chosen == h)].sum(0) for y in (0, 1) for h in (0, 1)]
         return found | {"decisions": self.sums(chosen.double(), rows), "rows": torch.stack(cells)}
 

@@ -8,8 +8,8 @@ from pydantic import Field, PrivateAttr
 from torch import Tensor
 
 from fedlab.core import InputError, Line, Metric, Plot, Rows, Schema, Task, suggest
-from fedlab.core.counts import merge_bins
 from fedlab.core.metric import classifying
+from fedlab.core.small_groups import merge_bins
 
 THRESHOLDS = torch.linspace(-3, 4, 2047, dtype=torch.float64).sinh().sigmoid()
 """The same for all clients, and closer together near 0 and 1, where certainties crowd."""

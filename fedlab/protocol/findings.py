@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .run_folder import write_atomically
 from .tables import Bold, Cells, write_tables
@@ -25,6 +25,17 @@ FIGURE_STYLE: Any = {
     "grid.alpha": 0.25,
     "savefig.dpi": 200,
 }
+
+
+class Finding(Protocol):
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def remarks(self) -> Sequence[str]: ...
+
+    def write(self, folder: Path) -> dict[str, Any]:
+        """Write its `files`, and return their names with what the report shows of it."""
 
 
 @dataclass
@@ -77,7 +88,7 @@ class ResultFigure:
         return {"files": files, "image": files[0], "inches": self.inches[0]}
 
 
-def write_findings(folder: Path, findings: Sequence[ResultTable | ResultFigure]) -> None:
+def write_findings(folder: Path, findings: Sequence[Finding]) -> None:
     """For `ServerHalf.finish`. The report shows them in this order, in place of earlier ones."""
     written = [
         {"title": one.title, "remarks": [*one.remarks], **one.write(folder)} for one in findings

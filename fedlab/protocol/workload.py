@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedlab.base import randomness
 from fedlab.base.codec import Tree
-from fedlab.base.errors import RunError
+from fedlab.base.errors import InputError, RunError
 from fedlab.plugins import registry
 from fedlab.plugins.compatibility import Property, Traits
 from fedlab.plugins.settings import Plugin, Settings
@@ -31,6 +31,8 @@ class Experiment(Plugin):
     client_half: ClassVar["str | type[ClientHalf]"]
     """Each half is a class, or `module:Class` so that only the side that runs it imports it."""
     referee: ClassVar["str | type[Referee] | None"] = None
+    predictor: ClassVar["str | type | None"] = None
+    """For a workload that predicts: its `Predictor`, by which other sites validate its model."""
     driver: ClassVar[str | None] = None
     """`module:function` that plays the whole run in place of the round loop and the halves."""
     headline: ClassVar[tuple[str, ...]] = ()
@@ -137,6 +139,11 @@ class Experiment(Plugin):
 
     def open_clients(self, node: "Node") -> "ClientHalf":
         return _resolve(self.client_half)(self, node)
+
+    def open_predictor(self) -> Any:
+        if self.predictor is None:
+            raise InputError(f"a {self.workload} run leaves no model that another site can score.")
+        return _resolve(self.predictor)(self)
 
     def open_referee(self) -> "Referee":
         return _resolve(self.referee or Referee)(self)

@@ -11,15 +11,16 @@ from fedlab.protocol.findings import cells_of
 from fedlab.results.loading import Results
 
 from .markup import remark, table
+from .plots import plot_figure
 
 _PIXELS_PER_INCH = 120
 
 
 def findings_section(results: Results) -> str:
-    return "".join(_finding(finding, results.folder) for finding in results.findings)
+    return "".join(finding_section(finding, results.folder) for finding in results.findings)
 
 
-def _finding(finding: Mapping[str, Any], folder: Path) -> str:
+def finding_section(finding: Mapping[str, Any], folder: Path) -> str:
     title = finding["title"]
     if cells := cells_of(finding):
         shown = table(title, cells[1:], cells[0])
@@ -30,5 +31,7 @@ def _finding(finding: Mapping[str, Any], folder: Path) -> str:
             f'<img alt="{escape(title)}" width="{finding["inches"] * _PIXELS_PER_INCH:.0f}" '
             f'src="data:image/png;base64,{b64encode(path.read_bytes()).decode()}">'
         )
+    if "plot" in finding:
+        shown += f'<div class="charts">{plot_figure(finding["plot"])}</div>'
     links = " · ".join(f'<a href="./{quote(name)}">{escape(name)}</a>' for name in finding["files"])
     return shown + "".join(map(remark, finding["remarks"])) + f'<p class="dim">{links}</p>'

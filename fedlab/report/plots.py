@@ -13,13 +13,13 @@ MAX_POINTS = 400
 
 
 def metric_plots(plots: Sequence[Mapping[str, Any]], of_test_rows: bool) -> str:
-    drawn = "".join(map(_figure, plots))
+    drawn = "".join(map(plot_figure, plots))
     about = remark("The final model, on the test rows of all clients together.")
     heading = f"<h2>Metrics</h2>{about}" if of_test_rows else "<h2>Figures</h2>"
     return drawn and f'{heading}<div class="charts">{drawn}</div>'
 
 
-def _figure(plot: Mapping[str, Any]) -> str:
+def plot_figure(plot: Mapping[str, Any]) -> str:
     title, x_label = plot["title"], plot["x_label"]
     lines = {style: _runs(line) for style, line in enumerate(plot["lines"])}
     bars = {name: value for name, value in plot["bars"].items() if value is not None}

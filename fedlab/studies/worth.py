@@ -36,6 +36,7 @@ from fedlab.results.predictor import Trained
 
 from .grid import Cell, expand
 from .intervals import CONFIDENCE, Estimate, Score, estimate, row_means, score
+from .leave_one_out import LeftOut, leave_sites_out
 from .pooled import Pooled
 from .sweeps import play_all, study_folder
 
@@ -124,11 +125,17 @@ def compare(
     out: str | PathLike[str] | None = None,
     jobs: int | None = None,
     quiet: bool = False,
-) -> Comparison:
+    leave_one_site_out: bool = False,
+) -> Comparison | LeftOut:
     """Train each site alone, the federation, and one model on all rows, and score them by site.
 
     Finished runs in `out` are kept, so asking for another metric costs no training.
+    `leave_one_site_out` instead scores each site by a model that the other sites have trained.
     """
+    if leave_one_site_out:
+        if metric:
+            raise InputError("--leave-one-site-out reports all its metrics. Leave out --metric.")
+        return leave_sites_out(experiment, overrides, seeds, out, jobs, quiet)
     given = load_experiment(experiment, overrides)
     if not isinstance(given, SupervisedExperiment) or not _is_plain(given):
         raise InputError(f"compare needs a supervised experiment, not {given.workload}.")

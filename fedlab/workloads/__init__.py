@@ -6,6 +6,7 @@ NAMES = {
         "bandit": ".bandit.experiment:BanditExperiment",
         "logs": ".bandit.offline:LogsExperiment",
         "graph-matching": ".matching.experiment:MatchingExperiment",
+        "external-validation": ".validation.experiment:ExternalValidation",
         "flower-app": ".flower_app:FlowerAppExperiment",
     },
     "environment": {

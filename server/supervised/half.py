@@ -24,8 +24,11 @@ from fedlab.core import (
 )
 from fedlab.core.scoring import CLIENTS_FILE, EarlyStopping, Scores
 from fedlab.core.train import PLATEAU
+from fedlab.protocol.findings import Finding, write_findings
 from fedlab.protocol.run_folder import write_atomically
 from fedlab.workloads.supervised.scorer import Scorer
+from fedlab.workloads.validation.predictor import TASKS
+from fedlab.workloads.validation.sums import Validation, sums_in
 
 from ..training.half import LearningServer, released
 from ..training_round import LearningState
@@ -136,20 +139,24 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
         """The metrics of the model that the run leaves."""
         final, best = super().finish(state, federation, folder), state.get("best")
         kept, pooled = best or state, self.experiment.evaluation.pooled
+        findings: list[Finding] = []
         if best:
             final |= best["scores"] | {"best_round": best["round"]}
             federation.note(f"Early stopping keeps the model of round {best['round']}.")
         elif self._validators and self.experiment.rounds % self.experiment.evaluate_every:
             final |= self.scores(federation.call(self._scoring_split("validation", kept, False)))
-        if self._testers and (best or pooled == "last" or self.experiment.metrics):
+        validates = pooled != "never" and self.schema.task in TASKS
+        if self._testers and (best or pooled == "last" or validates or self.experiment.metrics):
             reply = federation.call(self._scoring_split("test", kept, pooled != "never"))
             final, self.final_reply = final | self.scores(reply), reply
+            findings = self._validation_findings(reply) if validates else []
             if self.experiment.metrics:
                 write_plots(
                     folder, self._scorer.plots(reply.total, Scores.of(reply.metrics).withheld)
                 )
         elif self.experiment.metrics:
             federation.note("The metrics need test rows. Set data.test_fraction=0.2.")
+        write_findings(folder, findings)
         by_client = self.experiment.evaluation.by_client != "none" and not self._central_test
         if self._testers and by_client:
             clients = self._score_each(kept, federation)
@@ -166,6 +173,12 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
         if self.experiment.evaluation.function:  # its loss may be on any scale
             constant.pop("loss", None)
         return review_learning(history, constant, self._scored_rows)
+
+    def _validation_findings(self, reply: Reply) -> list[Finding]:
+        if self.experiment.evaluation.function:  # its accuracy may be no mean of hits
+            return []
+        validation, sums = Validation(self.schema, self._task), sums_in(reply, "test_")
+        return validation.findings(sums, figure=self.experiment.evaluation.figures)
 
     def _payload(self, state: LearningState, cohort: list[int], federation: Federation) -> Tree:
         payload, penalty = super()._payload(state, cohort, federation), self.experiment.penalty

@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedlab.core import Groups, Metric, Metrics, Plot, Rows, Schema, Task
+from fedlab.core.small_groups import to_withhold
 
 
 class Scorer:
@@ -24,14 +26,18 @@ class Scorer:
         return tables
 
     def coarsen(self, tables: dict[str, Tensor], least: int) -> list[str]:
-        """Coarsen them in place, and name those that a site must still withhold."""
-        tables |= self._task.coarsened(self._of_task(tables), least)
-        withheld = [name for name, t in self._of_task(tables).items() if has_few(t, least)]
+        """Apply a site's threshold in place. Those that it names are withheld, and now zeros."""
+        exact = self._of_task(tables)
+        tables |= (pooled := self._task.coarsened(exact, least))
+        if least == 1:  # its tables must still add up with those of the other sites
+            return []
+        withheld = to_withhold(exact, pooled, least)
         for mark, metric, own in self._of_metrics(tables):
-            coarse = {mark + name: t for name, t in metric.coarsened(own, least).items()}
-            tables |= coarse
-            if any(has_few(table, least) for table in coarse.values()):
-                withheld += [mark + name for name in own]
+            pooled = metric.coarsened(own, least)
+            tables |= {mark + name: table for name, table in pooled.items()}
+            if to_withhold(own, pooled, least):
+                withheld += [mark + name for name in own | pooled]
+        tables |= {name: torch.zeros_like(tables[name]) for name in withheld}
         return withheld
 
     def numbers(self, tables: Mapping[str, Tensor], complete: bool = True) -> Metrics:
@@ -73,11 +79,6 @@ class Scorer:
         for mark, metric in self._metrics.items():
             if own := {n.removeprefix(mark): t for n, t in tables.items() if n.startswith(mark)}:
                 yield mark, metric, own
-
-
-def has_few(table: Tensor, least: int) -> bool:
-    """Whether it holds a count that a site may not report."""
-    return not table.is_floating_point() and bool(((table > 0) & (table < least)).any())
 
 
 def _whole(totals: Mapping[str, Tensor], withheld: Collection[str]) -> Groups:

@@ -13,10 +13,11 @@ from sklearn.utils.class_weight import compute_class_weight
 from fedlab.base.codec import leaves
 from fedlab.clients.supervised.half import SupervisedClients
 from fedlab.core import InputError, Node, Task, Tensors
-from fedlab.core.counts import merge_bins
+from fedlab.core.small_groups import merge_bins
 from fedlab.core.tasks import Classification, Multilabel, Regression
 from fedlab.data.schema import Schema
 from fedlab.protocol.config import load_experiment
+from fedlab.protocol.disclosure import Disclosure
 from fedlab.results.predictor import Trained
 
 BINNED = 1e-3  # what the histograms may cost
@@ -155,7 +156,7 @@ def test_a_site_sends_no_count_under_its_minimum(run, messages, monkeypatch):
     exact, prepare = run(SMALL, *changes, workers=6), SupervisedClients.prepare
 
     def guarded(self, agreed):
-        self.node.config = {**self.node.config, "min-count": 10}
+        monkeypatch.setattr(Node, "disclosure", Disclosure(min_count=10))
         prepare(self, agreed)
 
     monkeypatch.setattr(SupervisedClients, "prepare", guarded)

@@ -1,0 +1,1 @@
+"""A site scores the model of a finished run on all of its rows."""

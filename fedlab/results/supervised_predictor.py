@@ -1,0 +1,57 @@
+"""A supervised run's global model, for a site that validates it."""
+
+from pathlib import Path
+
+import torch
+
+from fedlab.clients.supervised.embeddings import open_data
+from fedlab.clients.training.scoring import block_rows, blocks
+from fedlab.core import InputError, Node, Schema, SupervisedExperiment, Task, Tree, agree_on_schema
+from fedlab.core.network import Network
+from fedlab.data.splits import TEST
+from fedlab.protocol.run_folder import RunFolder
+from fedlab.workloads.validation.predictor import TASKS, Predictions, Predictor
+
+from .trained import TrainedModel
+
+
+class SupervisedPredictor(Predictor[SupervisedExperiment]):
+    def check(self) -> None:
+        data = open_data(self.experiment, Node({}, simulated=True))
+        schema = agree_on_schema([data.census(range(self.experiment.population))])
+        _require_for_any_site(Network.of(self.experiment, schema), schema)
+
+    def read(self, folder: Path) -> Tree:
+        trained = TrainedModel(RunFolder.open(folder), self.experiment)
+        _require_for_any_site(trained.network, trained.schema)
+        return {"schema": trained.schema.to_tree(), "weights": trained.as_start()}
+
+    def schema(self, model: Tree) -> Schema:
+        return Schema.from_tree(model["schema"])
+
+    def task(self, model: Tree) -> Task:
+        return self.experiment.task_for(self.schema(model))
+
+    @torch.no_grad()
+    def predict(self, model: Tree, node: Node, client: int) -> Predictions:
+        schema = self.schema(model)
+        data = open_data(self.with_labels(schema), node)
+        data.prepare(schema)
+        network, pool = Network.of(self.experiment, schema, model["weights"]), data.test([client])
+        network.serve(self.task(model))
+        network.module.eval()
+        numbers = torch.from_numpy(pool.row_numbers())
+        if not len(numbers):
+            return Predictions.none(schema)
+        outputs = torch.empty(len(numbers), len(schema.outputs))
+        for block in blocks(pool, block_rows(network, pool), self.experiment.train.batch_size):
+            outputs[block] = network(pool.rows.take(numbers[block]).inputs).to(outputs)
+        targets = schema.decode_targets(pool.rows.targets[numbers])
+        return Predictions(schema.decode_targets(outputs), targets, data.people(TEST))
+
+
+def _require_for_any_site(network: Network, schema: Schema) -> None:
+    if network.shared != network.names:
+        raise InputError("a new site needs a global model, but here each client has its own.")
+    if schema.task not in TASKS:
+        raise InputError(f"validation is for {', '.join(TASKS)}, and not for {schema.task}.")
