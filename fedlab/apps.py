@@ -10,8 +10,11 @@ from flwr.app import Context
 from fedlab.base.errors import InputError, RunError
 from fedlab.clients.app import client_app, process_host
 from fedlab.deploy.fitting import BAD_INPUT, fit_to_sites, on_sites
+from fedlab.deploy.flower.grid import SiteGrid
+from fedlab.deploy.journal import Journal
 from fedlab.deploy.kits import KIT_VARIABLE, ServerKit
 from fedlab.protocol.config import in_bundle
+from fedlab.protocol.run_folder import RunFolder
 from fedlab.runner import new_job, resumed_job
 from fedlab.server.app import server_app
 from fedlab.server.job import Job
@@ -28,8 +31,11 @@ def _job(context: Context) -> Iterator[Job]:
         if asked and not kit:
             raise InputError("sites names real sites, but this is a simulation. Remove it.")
         chosen = kit.chosen([asked] if asked else []) if kit else []
+        if kit and (folder := Journal(kit).folder(context.run_id)):
+            _take_over(context, RunFolder(folder))
         with _open_job(context, chosen) as job:
             if kit:
+                Journal(kit).set_folder(context.run_id, job.folder.path)
                 on_sites(job, kit, chosen)
             yield job
     except (InputError, RunError) as error:
@@ -37,6 +43,18 @@ def _job(context: Context) -> Iterator[Job]:
         if isinstance(error, InputError):
             raise InputError(f"{BAD_INPUT}{error}") from None
         raise
+
+
+def _take_over(context: Context, folder: RunFolder) -> None:
+    """An earlier ServerApp of this run was lost. This one goes on in its folder."""
+    config = context.run_config
+    config["out"] = str(folder.path)
+    if config.get("resume") is True:
+        return
+    if folder.config.exists():
+        config.update({"resume": True, "set": ""})
+    else:
+        folder.discard()
 
 
 def _open_job(context: Context, sites: list[str]) -> AbstractContextManager[Job]:
@@ -69,5 +87,5 @@ def split_overrides(text: str) -> tuple[str, ...]:
     return tuple(filter(None, words))
 
 
-server = server_app(_job)
+server = server_app(_job, SiteGrid)
 client = client_app(process_host)

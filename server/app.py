@@ -12,12 +12,15 @@ from .job import Job
 from .loop import Loop
 
 
-def server_app(open_job: Callable[[Context], AbstractContextManager[Job]]) -> ServerApp:
+def server_app(
+    open_job: Callable[[Context], AbstractContextManager[Job]],
+    site_grid: Callable[[Grid], Grid] = lambda grid: grid,
+) -> ServerApp:
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
         with open_job(context) as job, tuned_process(job.experiment.threads):
-            Loop(job, grid, context.run_id).run()
+            Loop(job, site_grid(grid) if job.sites else grid, context.run_id).run()
 
     return app

@@ -72,7 +72,6 @@ def sites(tmp_path, monkeypatch):
     from fedlab.server import transport
 
     monkeypatch.setattr(transport, "POLL_S", 0.002)
-    monkeypatch.setattr(transport, "_DRAIN_S", 0.1)
     waits = {"POLL_S": 0.002, "WAIT_FOR_SITES_S": 0.1, "WAIT_ON_RESUME_S": 0}
     for name, seconds in waits.items():
         monkeypatch.setattr(network, name, seconds)

@@ -113,10 +113,10 @@ def node(
     kit: SiteFolder,
     data: Data = None,
     stock: Annotated[
-        bool, typer.Option(hidden=True, help="Flower's own executor, to compare speed.")
+        bool, typer.Option(hidden=True, help="Flower's own SuperNode, to compare speed.")
     ] = False,
 ) -> None:
-    """Start a site's SuperNode and its worker, and keep them running."""
+    """Start a site's node, and keep it running."""
     with exit_status():
         from fedlab.deploy import kits, services
 

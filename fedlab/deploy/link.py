@@ -75,6 +75,12 @@ def as_site(kit: SiteKit) -> Iterator[tuple[Fleet, int]]:
         raise NoConnection(_refusal(error.response.status_code)) from None
 
 
+def release(fleet: Fleet, node: int) -> None:
+    """The SuperLink would hold a killed node's place for a minute, and refuse its successor."""
+    with suppress(Refused):  # a stock SuperLink's answer if the node is offline
+        fleet.deactivate(node)
+
+
 def unreachable(kit: SiteKit, error: Exception) -> str:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return f"{kit.server} has no valid certificate from the authority in ca.crt ({error})."
@@ -84,6 +90,8 @@ def unreachable(kit: SiteKit, error: Exception) -> str:
 def _refusal(status: int) -> str:
     if status in (502, 503, 504):
         return "the server answers, but its SuperLink is down."
+    if status >= 500:
+        return "the server's SuperLink has failed. Its log tells why."
     if status == 401:
         return "the server refuses this machine's signature. Set the clock."
     return "the server refuses this key: it is not registered, is revoked, or is in use elsewhere."

@@ -1,42 +1,106 @@
-"""Fetches a site's messages for its worker: `python -m fedlab.deploy.node KIT DATA PORT`."""
+"""A site in one process: `python -m fedlab.deploy.node KIT DATA`.
+
+It does a SuperNode's part, fetching requests and returning replies, and its worker answers them.
+"""
 
 import importlib
-import json
 import os
+import signal
 import sys
+import threading
 import time
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
-from .flower import Runtime, Unreachable
-from .kits import LOOPBACK, Address, SiteKit
+from . import link
+from .flower import Fleet, Refused, Task, Unreachable, is_outage
+from .flower.fleet import HEARTBEAT_S, Offer
+from .kits import SiteKit
+from .supervisor import say
 from .worker import Worker
 
-_CLAIM_VARIABLE = "FEDLAB_CLAIM"
-_BUSY_POLL_S, _IDLE_POLL_S, _BUSY_S = 0.15, 1.0, 60.0
+PAUSE_S, LONGEST_PAUSE_S = 0.5, 5.0
+_OFFER_VARIABLE = "FEDLAB_OFFER"
+_KEPT_APPS = 4
 
 
-def main(kit_path: str, data: str, port: str) -> None:
-    importlib.import_module("torch")  # now, while nobody waits for it
-    kit = SiteKit(Path(kit_path))
-    worker, local = Worker(kit, Path(data)), kit.state / "local"
-    address, secret = Address(LOOPBACK, int(port)), (local / "secret").read_bytes()
-    claim, busy_until = json.loads(os.environ.pop(_CLAIM_VARIABLE, "null")), 0.0
-    with Runtime(address, local / "ca.crt", secret) as runtime:
-        while True:
-            try:
-                claim = claim or runtime.claim()
-            except Unreachable:  # the SuperNode is still starting
-                claim = None
-            if claim is None:
-                time.sleep(_BUSY_POLL_S if time.monotonic() < busy_until else _IDLE_POLL_S)
-                continue
-            token, announced = claim
-            if worker.loaded not in (None, announced):  # Python cannot unload code
-                os.environ[_CLAIM_VARIABLE] = json.dumps(claim)
+class Node:
+    """One session with the SuperLink. It lasts through outages, until the key is refused."""
+
+    def __init__(self, fleet: Fleet, node: int, worker: Worker) -> None:
+        self._fleet, self._node, self._worker = fleet, node, worker
+        self._app = lru_cache(_KEPT_APPS)(fleet.app)
+
+    def serve_for_ever(self, offer: Offer | None = None) -> None:
+        over = threading.Event()
+        threading.Thread(target=self._beat, args=[over], daemon=True).start()
+        try:
+            while True:
+                self.serve(offer or self._next_offer())
+                offer = None
+        finally:
+            over.set()
+
+    def serve(self, offer: Offer) -> None:
+        try:
+            app = self._app(self._node, offer.run)
+            if self._worker.loaded not in (None, app.hash):  # Python cannot unload code
+                os.environ[_OFFER_VARIABLE] = offer.to_text()
                 os.execv(sys.executable, sys.orig_argv)
-            with runtime.task(token) as task:
-                task.reply = worker.serve(task, announced)
-            claim, busy_until = None, time.monotonic() + _BUSY_S
+            request = self._fleet.download(self._node, offer)
+        except (Refused, ValueError):  # the run has ended, or no longer waits for this
+            time.sleep(PAUSE_S)
+            return
+        reply = self._worker.serve(Task(request, app.context, app.bundle), app.hash)
+        with suppress(Refused):
+            self._fleet.reply(self._node, reply)
+
+    def _next_offer(self) -> Offer:
+        failures = 0
+        while True:
+            due = time.monotonic() + PAUSE_S  # a stock SuperLink answers at once
+            try:
+                if offer := self._fleet.poll(self._node):
+                    return offer
+                failures = 0
+            except (Unreachable, Refused) as error:
+                if not is_outage(error) or failures * PAUSE_S > 2 * HEARTBEAT_S:
+                    raise
+                failures += 1
+            time.sleep(max(0, due - time.monotonic()))
+
+    def _beat(self, over: threading.Event) -> None:
+        while not over.wait(HEARTBEAT_S / 3):
+            with suppress(Unreachable, Refused):
+                self._fleet.beat(self._node)
+
+
+def main(kit_path: str, data: str) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    importlib.import_module("torch")  # now, while nobody waits for it
+    kit, handed_over = SiteKit(Path(kit_path)), os.environ.pop(_OFFER_VARIABLE, None)
+    worker, obstacle, pause = Worker(kit, Path(data)), "", PAUSE_S
+    offer = Offer.from_text(handed_over) if handed_over else None
+    while True:
+        try:
+            with link.as_site(kit) as (fleet, node):
+                if offer is None:
+                    link.release(fleet, node)
+                    fleet.activate()
+                    say(f"Connected to {kit.server}.")
+                obstacle, pause = "", PAUSE_S
+                try:
+                    Node(fleet, node, worker).serve_for_ever(offer)
+                except SystemExit:
+                    with suppress(Unreachable):
+                        link.release(fleet, node)
+                    raise
+        except link.NoConnection as error:
+            if str(error) != obstacle:
+                say(f"Waiting: {error}")
+            time.sleep(pause)
+            offer, obstacle, pause = None, str(error), min(2 * pause, LONGEST_PAUSE_S)
 
 
 if __name__ == "__main__":

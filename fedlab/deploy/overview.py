@@ -13,7 +13,7 @@ def overview(kit: ServerKit) -> list[str]:
     width = max(map(len, ["site", *sites, *kit.revoked_sites()]))
     lines = [f"client  {'site':<{width}}  status"]
     for client, name in enumerate(sites):
-        node, status = nodes.get(name), "has never connected"
+        node, status = nodes.get(name), "has not connected since the server started"
         if node and node.since:
             status = f"{node.status} since {node.since[:19].replace('T', ' ')} UTC"
         lines.append(f"{client:>6}  {name:<{width}}  {status}")

@@ -1,4 +1,4 @@
-"""Flower's processes, in the set-up that survives the end of any one of them."""
+"""The processes of a server and of a site, set up to survive the end of any one of them."""
 
 import os
 import secrets
@@ -7,7 +7,6 @@ import socket
 import sys
 import sysconfig
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import tomli_w
@@ -15,39 +14,27 @@ import tomli_w
 from fedlab.base.errors import InputError
 
 from . import keys, link, membership
-from .flower import Refused
+from .journal import Journal
 from .kits import KIT_VARIABLE, LOOPBACK, Kit, ServerKit, SiteKit, write_private
 from .supervisor import NotYet, Service, say, supervise
+
+_PYTHON = sys.executable, "-P", "-m"
 
 
 def run_server(kit: ServerKit) -> None:
     nginx = shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
     if nginx is None:
         raise InputError("nginx is not installed. On Debian: apt install nginx-light")
-    secret = "--superexec-auth-secret-file", kit.path / "executor.secret"
     registered = False
 
     def superlink(service: Service) -> None:
         nonlocal registered
-        # With a database and an executor of its own, a run outlives the SuperLink.
-        process = service.spawn(
-            "SuperLink",
-            *("flower-superlink", "--host", LOOPBACK, "--port", kit.control.port),
-            *_tls(kit.path),
-            *("--enable-supernode-auth", "--database", kit.state / "superlink.db"),
-            *("--isolation", "process", *secret, "--disable-runtime-dependency-installation"),
-        )
-        while not link.register_sites(kit):
+        process = service.spawn("SuperLink", *_PYTHON, "fedlab.deploy.superlink", kit.path)
+        while not link.register_sites(kit):  # one may have been added or revoked while it started
             if process.poll() is not None:
                 return
-            time.sleep(0.5)
+            time.sleep(0.2)
         registered = True
-
-    def executor(service: Service) -> None:
-        if not registered:
-            raise NotYet
-        address = "--runtime-api-address", kit.control, "--root-certificates", kit.authority
-        service.spawn("SuperExec", "flower-superexec", *address, *secret)
 
     def gate(service: Service) -> None:
         if not registered:  # or a site that was revoked in the meantime would get in
@@ -60,47 +47,61 @@ def run_server(kit: ServerKit) -> None:
         _require_free("", kit.address.port, "address")
         _require_free(LOOPBACK, kit.control.port, "control_port")
         membership.refresh(kit)
+        _delete_database(kit)
+        Journal(kit).abandon_all()
         environment = _environment(kit) | {KIT_VARIABLE: str(kit.path)}
-        supervise([Service(start, kit.path, environment) for start in (superlink, executor, gate)])
+        supervise([Service(start, kit.path, environment) for start in (superlink, gate)])
 
 
 def run_node(kit: SiteKit, given_data: Path | None, stock: bool = False) -> None:
-    data, local = kit.data(given_data), kit.state / "local"
+    data = kit.data(given_data)
     keys.PrivateKeys.read(kit.path)
     kit.peers()
     if stock and kit.settings.code is not None:
         raise InputError("Flower's executor cannot hold a site to its pinned code.")
 
     def node(service: Service) -> None:
-        try:
-            # The SuperLink would hold a killed node's place for a minute, and refuse its successor.
-            with link.as_site(kit) as (fleet, node_id), suppress(Refused):
-                fleet.deactivate(node_id)
-        except link.NoConnection as error:
-            raise NotYet(str(error)) from None
-        port, secret = _guard_local_port(local), ("--superexec-auth-secret-file", local / "secret")
-        write_private(local / "node.toml", tomli_w.dumps(kit.node_config(data)))
-        python = sys.executable, "-P", "-m"
-        service.spawn(
-            "SuperNode",
-            *(["flower-supernode"] if stock else [*python, "fedlab.deploy.supernode"]),
-            *("--superlink", kit.server, "--root-certificates", kit.authority),
-            *("--auth-supernode-private-key", kit.path / "node.key"),
-            *("--host", LOOPBACK, "--port", port, *_tls(local), "--isolation", "process", *secret),
-            *("--node-config", local / "node.toml"),
-        )
         if stock:
-            address = "--runtime-api-address", f"{LOOPBACK}:{port}"
-            trust = "--root-certificates", local / "ca.crt"
-            service.spawn("SuperExec", "flower-superexec", *address, *trust, *secret)
+            _start_stock_node(service, kit, data)
         else:
-            service.spawn("worker", *python, "fedlab.deploy.node", kit.path, data, port)
+            service.spawn("worker", *_PYTHON, "fedlab.deploy.node", kit.path, data)
 
     with kit.locked("running", wait=False):
         say(f"Site {kit.settings.name} serves {data} to {kit.server}.")
         if kit.settings.code is None:
             say("It runs any code that the server's operator submits. To pin it, see site.toml.")
         supervise([Service(node, kit.path, _environment(kit))])
+
+
+def _delete_database(kit: ServerKit) -> None:
+    """Release 1 kept the SuperLink's state in SQLite, whose free pages still hold replies."""
+    files = sorted(kit.state.glob("superlink.db*"))
+    for file in files:
+        file.unlink()
+    if files:
+        say(f"Deleted {files[0]}, which held sites' replies and is no longer used.")
+
+
+def _start_stock_node(service: Service, kit: SiteKit, data: Path) -> None:
+    """Flower's own SuperNode and executor."""
+    try:
+        with link.as_site(kit) as (fleet, node):
+            link.release(fleet, node)
+    except link.NoConnection as error:
+        raise NotYet(str(error)) from None
+    local = kit.state / "local"
+    port, secret = _guard_local_port(local), ("--superexec-auth-secret-file", local / "secret")
+    write_private(local / "node.toml", tomli_w.dumps(kit.node_config(data)))
+    service.spawn(
+        "SuperNode",
+        *("flower-supernode", "--superlink", kit.server, "--root-certificates", kit.authority),
+        *("--auth-supernode-private-key", kit.path / "node.key"),
+        *("--host", LOOPBACK, "--port", port, *_tls(local), "--isolation", "process", *secret),
+        *("--node-config", local / "node.toml"),
+    )
+    address = "--runtime-api-address", f"{LOOPBACK}:{port}"
+    trust = "--root-certificates", local / "ca.crt"
+    service.spawn("SuperExec", "flower-superexec", *address, *trust, *secret)
 
 
 def _guard_local_port(folder: Path) -> int:

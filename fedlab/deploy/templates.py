@@ -28,7 +28,7 @@ def server_settings(address: Address, control_port: int) -> str:
 # Where the sites reach this machine. nginx listens on this port, on every interface.
 address = "{address}"
 
-# The SuperLink's own port, on loopback only. Whoever reaches it can run code at the sites.
+# The SuperLink's own port, on loopback only. Only the server's user and root can control it.
 control_port = {control_port}
 """
 
@@ -97,9 +97,10 @@ def nginx(kit: ServerKit, ipv6: bool) -> str:
 daemon off;
 pid state/nginx.pid;
 error_log stderr crit;
+worker_rlimit_nofile 4096;
 
 events {{
-    worker_connections 1024;
+    worker_connections 4096;  # a site's poll and its heartbeat take two each
 }}
 
 http {{

@@ -1,7 +1,6 @@
 """Deadlines, quorums, crashes and resuming on real sites, in one process."""
 
 import shutil
-import threading
 
 import pytest
 from kit import assert_same_models, model_bytes
@@ -26,11 +25,6 @@ def restarts(sites, name, request):
 def dies(sites, name, request):
     sites.offline.add(name)
     return []
-
-
-def stalls_in_the_upload(sites, name, request):
-    sites.answer(name, request)
-    return lambda: threading.Event().wait(5) or []
 
 
 def sends_nan(sites, name, request):
@@ -63,7 +57,6 @@ def test_sites_match_the_simulation_of_their_files(sites, run):
     ("fault", "reason"),
     [
         (late, "did not answer within 0.5 s"),
-        (stalls_in_the_upload, "did not answer within 0.5 s"),
         (repeats_its_last_reply, "did not answer within 0.5 s"),
         (restarts, "its node restarted"),
         (sends_nan, "not finite"),

@@ -127,16 +127,16 @@ class Sites:
         ]
 
     def push_messages(self, messages):
-        (request,) = messages
+        return [self._push(request) for request in messages]
+
+    def _push(self, request):
         key = request.metadata.__dict__["_message_id"] = f"m{next(self._keys)}"
         name = NAMES[request.metadata.dst_node_id - 10]
         self.requests[name].append(request)
         exchange = (wire.read(request)["body"] or {}).get("exchange")
         fault = self.faults.pop((name, exchange), lambda *given: [Sites.answer(*given)])
         self._waiting[key] = fault(self, name, request)
-        return [key]
+        return key
 
     def pull_messages(self, keys):
-        (key,) = keys
-        replies = self._waiting.pop(key, [])
-        return replies() if callable(replies) else replies
+        return [reply for key in keys for reply in self._waiting.pop(key, [])]

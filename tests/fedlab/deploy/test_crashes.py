@@ -85,7 +85,7 @@ class Trial:
 
 def test_a_killed_node_is_dropped_and_the_run_goes_on(federation):
     trial = Trial(federation, "node", quorum=2)
-    federation.kill(*(federation.process("west", name) for name in ("SuperNode", "worker")))
+    federation.kill(federation.process("west", "worker"))
     trial.open_the_gate()
     results = trial.finishes()
     assert "Round 3: dropped client 2 (west): its node" in trial.output
@@ -107,20 +107,16 @@ def test_a_killed_machine_stops_a_run_that_needs_it_and_the_run_resumes(federati
 
 
 def test_a_run_outlives_its_superlink(federation, undisturbed):
-    trial = Trial(federation, "superlink", quorum=3, deadline_seconds=30)
+    trial = Trial(federation, "superlink", quorum=3)
     federation.wait(lambda: all(federation.sent(name)[-1]["round"] == 3 for name in NAMES[:2]))
     federation.kill(federation.process("server", "SuperLink"))
     trial.open_the_gate()
-    if trial.command.wait(PATIENCE_S):  # a reply on its way can be lost, until the deadline
-        trial.resume()
     assert_same_models(trial.finishes(), undisturbed, 1e-6)
 
 
 def test_a_killed_serverapp_is_resumed(federation, undisturbed):
     trial = Trial(federation, "serverapp")
-    children = federation.process("server", "SuperExec").children()
-    (app,) = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
-    federation.kill(app)
+    federation.kill(federation.process("server", "ServerApp"))
     trial.open_the_gate()
     assert_same_models(trial.finishes(), undisturbed, 1e-6)
     assert "The ServerApp was lost" in trial.output and "Resuming after round 2" in trial.output

@@ -113,15 +113,6 @@ def test_a_site_can_neither_submit_nor_register(federation):
         assert tried.returncode and reason in tried.stdout + tried.stderr, tried.stderr
 
 
-def test_a_nodes_local_port_wants_the_secret(federation):
-    federation.wait(lambda: "Started worker" in federation.log("east"))
-    local = "127.0.0.1", federation.process("east", "worker").cmdline()[-1]
-    authority = federation.kits["east"].state / "local/ca.crt"
-    calls = "POST /v1/runtime/acquire-task", "POST /v1/runtime/pull-task-input"
-    federation.wait(lambda: statuses(federation, local, authority, *calls))
-    assert statuses(federation, local, authority, *calls) == ["401", "401"]
-
-
 def test_an_added_key_gets_in_but_no_unknown_or_revoked_key_and_no_other_authority(federation):
     home, on_server = federation.folder / "east", federation.folder / "server"
     public = shutil.copy(membership.make_keys(home / "added"), on_server)

@@ -1,4 +1,4 @@
-"""Secure aggregation and a site's demand, on real SuperNodes."""
+"""Secure aggregation and a site's demand, on real nodes."""
 
 import json
 

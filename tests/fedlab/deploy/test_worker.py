@@ -1,13 +1,11 @@
 """The bundle's hash, the worker's own rules, the supervisor, and Flower's private parts."""
 
 import hashlib
-import inspect
 import io
 import json
 import os
 import re
 import zipfile
-from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -17,7 +15,7 @@ from kit import ROOT
 from processes import wait_until
 from sites import Sites
 
-from fedlab.deploy import bundle, flower, submission, supernode, supervisor, templates, worker
+from fedlab.deploy import bundle, flower, submission, supervisor, templates, worker
 from fedlab.deploy.fitting import fit_to_sites
 from fedlab.protocol import wire
 from fedlab.protocol.config import load_experiment
@@ -99,80 +97,20 @@ def test_when_one_process_ends_its_whole_service_starts_again(tmp_path, monkeypa
     assert not any(psutil.pid_exists(process.pid) for process in started)
 
 
-def test_a_node_polls_quickly_only_for_a_while_after_a_message():
-    pause = supernode.pacer((slept := []).append)
-    for asked in [3, 0.5, *[3] * 20]:
-        pause(asked)
-    assert slept[:2] == [3, 0.1] and slept[2] < 0.5 and slept[2:] == sorted(slept[2:])
-    assert slept[-1] == 3
-
-
 def test_private_parts_of_flower_stay_in_their_modules():
     keepers = (
-        "fedlab/deploy/flower.py",
+        "fedlab/deploy/flower/",
         "fedlab/flower_app/runtime.py",
         "server/training/flower_strategy.py",
     )  # one for each layer
     public = re.compile(r"flwr(\.(app|clientapp|serverapp|serverapp\.strategy))?$")
     for name, content in bundle.own_files().items():
         modules = re.findall(r"^\s*(?:from|import) (flwr\b[\w.]*)", content.decode(), re.MULTILINE)
-        assert name in keepers or all(map(public.match, modules)), name
+        assert name.startswith(keepers) or all(map(public.match, modules)), name
 
 
-def test_flower_still_is_as_that_module_assumes():
+def test_nginx_knows_every_call_that_flower_has_for_nodes():
     from flwr.superlink.routers.fleet.router import router
-    from flwr.supernode import start_client_internal
 
-    uses = re.findall(r"(?<![\w.])time\.(\w+\(.*\))", inspect.getsource(start_client_internal))
-    assert set(uses) == {"sleep(3)", "sleep(0.5)"}
     calls = {route.path.removeprefix("/v1/fleet/") for route in router.routes}
     assert calls == {*templates.FLEET_CALLS, "register-node", "unregister-node"}
-    run = flower.run_clientapp
-    for function, parameters in {
-        run.pull_task_input: "client",
-        run.push_message: "client message context",
-        run.push_task_output: "client context sub_status details",
-    }.items():
-        assert list(inspect.signature(function).parameters) == parameters.split()
-
-
-def test_a_request_of_a_stopped_run_fails_in_the_way_that_flower_cleans_up_after():
-    from flwr.supernode import start_client_internal as node
-
-    from fedlab.deploy.flower import giving_up
-
-    def stopped(object_id):
-        raise node.RunNotRunningException
-
-    pull = giving_up(node.pull_objects)
-    assert pull(["a"], pull_object_fn=str.encode) == {"a": b"a"}
-    with pytest.raises(RuntimeError, match="has been stopped"):
-        pull(["a"], pull_object_fn=stopped)
-
-
-def test_a_node_goes_on_after_a_repeated_upload_and_a_stop_just_after_a_request():
-    from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
-    from flwr.supernode import start_client_internal as node
-
-    from fedlab.deploy.flower import going_on
-
-    stored, confirmed = [], []
-
-    def push_object(run, session, name, content):
-        if name in stored:
-            raise ObjectPushError(name, run, session)
-        stored.append(name)
-
-    def confirm(run, message):
-        confirmed.append(message)
-        raise node.RunNotRunningException
-
-    with going_on(lambda: nullcontext(("node", push_object, confirm)))() as calls:
-        for name in "aab":
-            calls[-2](1, "session", name, b"")
-        calls[-1](1, "request")
-    assert (calls[0], stored, confirmed) == ("node", ["a", "b"], ["request"])
-    assert re.search(
-        r"push_object,\s+confirm_message_received,\s+\) = conn",
-        inspect.getsource(node.start_client_internal),
-    )
