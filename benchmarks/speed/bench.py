@@ -9,6 +9,7 @@ import limit
 import models
 import torch
 from adapters import against_peft
+from boosting import against_scikit_learn
 from cases import MODELS, VARIANTS
 from table import Table
 
@@ -30,6 +31,7 @@ OTHER_GROUPS = {
     "workers": engines.workers,
     "scale": engines.scale,
     "adapters": against_peft,
+    "trees": against_scikit_learn,
 }
 
 

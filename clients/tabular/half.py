@@ -47,7 +47,9 @@ class TabularClients(ClientHalf[T]):
     def __init__(self, experiment: T, node: Node) -> None:
         super().__init__(experiment, node)
         data = experiment.source.open(experiment.clients, experiment.seed, node)
-        if not isinstance(data, TableData) or data.tables[TRAIN].input_shape:
+        if not isinstance(data, TableData) or (
+            data.tables[TRAIN].input_shape and not experiment.takes_arrays
+        ):
             raise InputError(f"{experiment.workload} needs a table of plain columns, not images.")
         if not experiment.predicts:
             data.tables = [

@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
+from fedlab.base.codec import Tree
 from fedlab.plugins.compatibility import Property
 from fedlab.plugins.functions import UserFunction
 from fedlab.plugins.settings import PluginName, Settings
@@ -73,6 +74,18 @@ class EarlyStopping(Settings):
         """The watched metric, turned so that more is better."""
         lower = self.goal == "min" if self.goal else lower_is_better(self.metric)
         return scores.get(self.watched, math.nan) * (-1 if lower else 1)
+
+    def watch(self, state: Tree, now: Tree) -> Tree:
+        """The server's state with the `best` of these entries so far, each with its `round` and
+        `scores`, and with whether the patience has run out."""
+        round, scores = now["round"], now["scores"]
+        if math.isnan(merit := self.merit(scores)):
+            return state
+        if "best" not in state or merit > self.merit(state["best"]["scores"]):
+            state = state | {"best": now}
+        if "gain" not in state or merit > state["gain"]["merit"] + self.min_delta:
+            state = state | {"gain": {"merit": merit, "round": round}}
+        return state | {"stopped": round - state["gain"]["round"] >= self.patience}
 
 
 def lower_is_better(metric: str) -> bool:

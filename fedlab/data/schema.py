@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -66,7 +66,7 @@ class Schema:
         }
 
     @classmethod
-    def from_tree(cls, tree: Tree) -> "Schema":
+    def from_tree(cls, tree: Tree) -> Self:
         columns = {
             key: [_column_from(column) for column in tree.get(key, ())]
             for key in ("columns", "sensitive")
@@ -77,7 +77,7 @@ class Schema:
         (folder / SCHEMA_FILE).write_text(json.dumps(self.to_tree()), encoding="utf-8")
 
     @classmethod
-    def load(cls, folder: Path) -> "Schema":
+    def load(cls, folder: Path) -> Self:
         return cls.from_tree(json.loads((folder / SCHEMA_FILE).read_text(encoding="utf-8")))
 
     def encode_inputs(self, table: Table) -> Tensor | csr_array:

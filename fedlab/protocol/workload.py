@@ -33,6 +33,8 @@ class Experiment(Plugin):
     referee: ClassVar["str | type[Referee] | None"] = None
     predictor: ClassVar["str | type | None"] = None
     """For a workload that predicts: its `Predictor`, by which other sites validate its model."""
+    own_model: ClassVar[str | None] = None
+    """If the run leaves a model that is no PyTorch module: `module:Class` of its `OwnModel`."""
     driver: ClassVar[str | None] = None
     """`module:function` that plays the whole run in place of the round loop and the halves."""
     headline: ClassVar[tuple[str, ...]] = ()

@@ -2,20 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from os import PathLike
+from typing import Any
 
 import numpy as np
+import torch
 
 from fedlab.clients import SupervisedClients
-from fedlab.clients.supervised.embeddings import open_data
 from fedlab.core import InputError, Metrics, Node, Pool, Reply, Rows, RunError, Schema, Tree
 from fedlab.core.scoring import Scores
 from fedlab.data.new_rows import read_labelled
 from fedlab.data.source import ClientData
+from fedlab.protocol.disclosure import Disclosure
 from fedlab.protocol.origin import check_data, origin_of, stored_origin
 from fedlab.protocol.updates import Dropped
 from fedlab.protocol.workload import Request
 from fedlab.workloads.supervised.scorer import Scorer
+from fedlab.workloads.validation.predictor import Predictions
+from fedlab.workloads.validation.sums import Validation
 
+from .own_model import OwnModel, own_model
 from .predictor import Trained
 
 
@@ -30,7 +35,8 @@ def evaluate(
     """The metrics and the number of rows: those of a labelled file, or the run's test rows."""
     if site is not None and not file:
         raise InputError("--site says how a file is written. Name the file, or leave --site out.")
-    trained, node = Trained(folder, prune_blocks, site), Node({}, simulated=True)
+    own, node = own_model(folder, prune_blocks, site), Node({}, simulated=True)
+    trained: Any = own or Trained(folder, prune_blocks, site)
     experiment, schema = trained.experiment, trained.schema
     chosen = trained.client_named(client) if file or client is not None else None
     if file:
@@ -42,6 +48,9 @@ def evaluate(
     if not clients:
         whose = "this run" if client is None else f"the client '{client}'"
         raise InputError(f"{whose} has no test rows. Name a file of labelled rows.")
+    if own:
+        data.prepare(schema)
+        return _own_scores(own, data.test(clients))
     is_global = bool(file) and chosen is None
     trained.load(None)
     half = SupervisedClients(experiment, node, data)
@@ -68,7 +77,14 @@ def evaluate(
     return shown, int(reply.weight)
 
 
-def _own_data(trained: Trained, node: Node, warn: Callable[[str], None]) -> ClientData:
+def _own_scores(own: OwnModel, pool: Pool) -> tuple[Metrics, int]:
+    rows = pool.rows.take(torch.from_numpy(pool.row_numbers()))
+    validation = Validation(own.schema, own.task, own.experiment.metrics)
+    found = Predictions.of(own.schema, own.outputs(rows.inputs), rows)
+    return validation.metrics(validation.sums(found, Disclosure())), len(rows)
+
+
+def _own_data(trained: Trained | OwnModel, node: Node, warn: Callable[[str], None]) -> ClientData:
     experiment, run = trained.experiment, trained.run
     if run.sites.exists():
         raise InputError("the rows of this run stay at its sites. Name a file of labelled rows.")
@@ -78,7 +94,7 @@ def _own_data(trained: Trained, node: Node, warn: Callable[[str], None]) -> Clie
             check_data(origin, origin_of(experiment, run, simulated=True), experiment, warn)
         except InputError as error:
             raise InputError(f"{error} Or name a file of labelled rows.") from None
-    return open_data(experiment, node)
+    return trained.open_data(node)
 
 
 class _OneFile(ClientData):

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fedlab.clients.supervised.embeddings import open_data
 from fedlab.clients.training.block_size import rows_that_fit, spans
-from fedlab.core import InputError, SupervisedExperiment, suggest
+from fedlab.core import InputError, Node, SupervisedExperiment
 from fedlab.data.new_rows import read_column, read_inputs
 from fedlab.data.rows import select
+from fedlab.data.source import ClientData
 from fedlab.data.text.source import TextSource
 from fedlab.protocol.config import load_experiment
 from fedlab.protocol.run_folder import RunFolder
@@ -20,6 +22,7 @@ from fedlab.workloads.bandit.saved import POLICY_FILE
 
 from .encoded import EncodedModel
 from .generation import continuations
+from .own_model import client_named, own_model
 from .trained import TrainedModel
 
 if TYPE_CHECKING:
@@ -40,6 +43,11 @@ class Trained(TrainedModel):
         run = RunFolder.open(folder)
         changes = [] if prune_blocks is None else [{"model.prune_blocks": prune_blocks}]
         experiment = load_experiment(run.config, changes)
+        if experiment.own_model:
+            raise InputError(
+                f"the model of a {experiment.workload} run is no PyTorch module. "
+                "Use fedlab.predict or fedlab.export."
+            )
         if not isinstance(experiment, SupervisedExperiment):
             hint = " Use fedlab.load_policy." if (run.path / POLICY_FILE).exists() else ""
             raise InputError(f"{run.path} holds a {experiment.workload} run, not a model.{hint}")
@@ -59,6 +67,9 @@ class Trained(TrainedModel):
         blocks = [rows[span] for span in spans(len(rows), step)] or [rows]
         return torch.cat([self.network(select(inputs, block)) for block in blocks])
 
+    def open_data(self, node: Node) -> ClientData:
+        return open_data(self.experiment, node)
+
     def encoded(self, client: str | int | None) -> EncodedModel:
         self.load(self.client_named(client))
         return EncodedModel(self.network.caller, self.schema, self.source).eval()
@@ -71,12 +82,7 @@ class Trained(TrainedModel):
                 "each client of this run has its own model. "
                 f"Name one, as in --client {shlex.quote(names[0]) if names else 0}."
             )
-        if isinstance(name, str) and name in names:
-            return names.index(name)
-        if name is None or (str(name).isdecimal() and int(name) < population):
-            return None if name is None else int(name)
-        hint = suggest(str(name), names) if names else f"They go from 0 to {population - 1}."
-        raise InputError(f"there is no client '{name}'. {hint}")
+        return client_named(name, names, population)
 
 
 def predict(
@@ -120,7 +126,7 @@ def predictions(
 ) -> "DataFrame":
     from pandas import DataFrame
 
-    trained = Trained(folder, prune_blocks, site)
+    trained: Any = own_model(folder, prune_blocks, site) or Trained(folder, prune_blocks, site)
     chosen, schema, source = trained.client_named(client), trained.schema, trained.source
     if isinstance(source, TextSource) and source.is_causal:
         trained.load(chosen)

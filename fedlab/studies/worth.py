@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fedlab.clients.supervised.embeddings import open_data
 from fedlab.core import (
+    Experiment,
     InputError,
     Node,
     RunError,
@@ -32,6 +33,7 @@ from fedlab.protocol.config import Override, Source, load_experiment, to_raw
 from fedlab.protocol.tables import to_text, write_tables
 from fedlab.report.markup import bullets, remark, table, write_page
 from fedlab.results.loading import load
+from fedlab.results.own_model import own_model
 from fedlab.results.predictor import Trained
 
 from .grid import Cell, expand
@@ -136,22 +138,25 @@ def compare(
         if metric:
             raise InputError("--leave-one-site-out reports all its metrics. Leave out --metric.")
         return leave_sites_out(experiment, overrides, seeds, out, jobs, quiet)
-    given = load_experiment(experiment, overrides)
-    if not isinstance(given, SupervisedExperiment) or not _is_plain(given):
-        raise InputError(f"compare needs a supervised experiment, not {given.workload}.")
+    given: Any = load_experiment(experiment, overrides)
+    if not (given.own_model or (isinstance(given, SupervisedExperiment) and _is_plain(given))):
+        raise InputError(f"compare needs a supervised experiment or trees, not {given.workload}.")
     if given.population < 2:
         raise InputError("compare needs at least two clients. Raise clients.count.")
-    metric, as_one = _checked_metric(given, metric), _pools_as_one_client(given)
-    arms = _arms(given, as_one)
+    metric = _checked_metric(given, metric)
+    as_one = not given.own_model and _pools_as_one_client(given)
+    arms = {"federated": _without_stopping(given)} if given.own_model else _arms(given, as_one)
     folder = study_folder(experiment, out, "compare")
     cells = {arm: expand(settings, {}, (), seeds) for arm, settings in arms.items()}
-    named = [Cell(f"{arm},{cell.name}", cell.experiment) for arm in ARMS for cell in cells[arm]]
+    named = [Cell(f"{arm},{cell.name}", cell.experiment) for arm in arms for cell in cells[arm]]
     play_all(named, folder, jobs, quiet=quiet)
     for cell in named:
         if (run := load(folder / cell.name)).status != "finished":
             raise RunError(f"{cell.name} failed, so there is no table. {run.summary.get('error')}")
-    runs = [{arm: Trained(folder / f"{arm},{c.name}") for arm in ARMS} for c in cells["alone"]]
+    runs = [_models(folder, cell.name) for cell in cells["federated"]]
     notes = ["Early stopping is off in all three."] if given.early_stopping else []
+    if given.own_model:
+        notes.append("Pooled equals federated: the summed statistics are those of the pooled rows.")
     if as_one:
         notes.append("Pooled is the experiment with one client: it has what lies between sites.")
     if given.population > MAX_SITES:
@@ -163,6 +168,16 @@ def compare(
     body = table(metric, rows, header) + remark(found.legend()) + bullets("Notes", notes)
     write_page(found.page, "Is federating worth it?", folder.name, body)
     return found
+
+
+def _models(folder: Path, cell: str) -> dict[str, Any]:
+    if own := own_model(folder / f"federated,{cell}"):
+        return {"alone": own.alone(), "federated": own, "pooled": own}
+    return {arm: Trained(folder / f"{arm},{cell}") for arm in ARMS}
+
+
+def _without_stopping(given: Experiment) -> dict[str, Any]:
+    return {key: value for key, value in to_raw(given).items() if key != "early_stopping"}
 
 
 def _is_plain(given: SupervisedExperiment) -> bool:
@@ -191,7 +206,7 @@ def _pools_as_one_client(given: SupervisedExperiment) -> bool:
 
 def _arms(given: SupervisedExperiment, as_one: bool) -> dict[str, dict[str, Any]]:
     """The baselines keep the model, the local training and the number of rounds."""
-    federated = {key: value for key, value in to_raw(given).items() if key != "early_stopping"}
+    federated = _without_stopping(given)
     federated["workload"] = "supervised"  # its own might turn early stopping on again
     federal = {"server_optimizer", "quorum", "clock", *transforms_of(given)}
     plain = {key: value for key, value in federated.items() if key not in federal}
@@ -208,7 +223,10 @@ def _arms(given: SupervisedExperiment, as_one: bool) -> dict[str, dict[str, Any]
 
 
 def _open(experiment: SupervisedExperiment) -> ClientData:
-    return open_data(experiment, Node({}, simulated=True))
+    node = Node({}, simulated=True)
+    if experiment.own_model:
+        return experiment.data.open(experiment.clients, experiment.seed, node)
+    return open_data(experiment, node)
 
 
 def _prepared(data: ClientData, clients: range) -> Schema:
@@ -231,11 +249,14 @@ def _checked_metric(experiment: SupervisedExperiment, metric: str | None) -> str
     data.whole()  # which refuses rows that are too many to pool
     pool, task = data.test(testers[:1]), experiment.task_for(schema)
     rows = pool.rows.take(torch.from_numpy(pool.row_numbers()[:2]))
-    network = Network.of(experiment, schema)
-    network.serve(task)
     with torch.no_grad():
-        network.module.eval()
-        outputs = network(rows.inputs)
+        if experiment.own_model:
+            outputs = torch.zeros(len(rows), len(schema.outputs))
+        else:
+            network = Network.of(experiment, schema)
+            network.serve(task)
+            network.module.eval()
+            outputs = network(rows.inputs)
         pooled = task.pooled(task.statistics(outputs, rows.targets))
         known = [f"test_{name}" for name in (*row_means(task, outputs, rows.targets), *pooled)]
     if metric is None:

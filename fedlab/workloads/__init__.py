@@ -8,6 +8,7 @@ NAMES = {
         "graph-matching": ".matching.experiment:MatchingExperiment",
         "external-validation": ".validation.experiment:ExternalValidation",
         "flower-app": ".flower_app:FlowerAppExperiment",
+        "trees": ".trees.experiment:TreesExperiment",
     },
     "environment": {
         "linear": ".bandit.linear:LinearEnvironment",

@@ -1,7 +1,6 @@
 """The server half of the supervised workload, with validation and early stopping."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -89,7 +88,8 @@ class SupervisedServer(LearningServer[SupervisedExperiment]):
             if stopping:
                 adapts = experiment.strategy.has("adapt")
                 more = {"server": self._sent_variables(state)} if adapts else {}
-                state = _watch(state, stopping, {"round": round, "scores": scores} | more)
+                now = {"model": released(state), "round": round, "scores": scores}
+                state = stopping.watch(state, now | more)
             metrics |= scores
         if experiment.train.schedule == PLATEAU:
             metrics["lr"] = state["plateau"]["lr"] if "plateau" in state else experiment.train.lr
@@ -251,15 +251,3 @@ def _require_watched(stopping: EarlyStopping, scores: Metrics) -> None:
         raise RunError(
             f"early_stopping.metric: evaluation.function returns no '{stopping.metric}'."
         )
-
-
-def _watch(state: Tree, stopping: EarlyStopping, now: Tree) -> Tree:
-    """The state with the best model so far, and with whether the patience has run out."""
-    round, scores = now["round"], now["scores"]
-    if math.isnan(merit := stopping.merit(scores)):
-        return state
-    if "best" not in state or merit > stopping.merit(state["best"]["scores"]):
-        state = state | {"best": {"model": released(state)} | now}
-    if "gain" not in state or merit > state["gain"]["merit"] + stopping.min_delta:
-        state = state | {"gain": {"merit": merit, "round": round}}
-    return state | {"stopped": round - state["gain"]["round"] >= stopping.patience}

@@ -41,7 +41,7 @@ EXPERIMENTS = (
     | recipes.SMALL
 )
 """What makes an experiment small, if two rounds do not."""
-CPU_ONLY = {"dmabo", "eigengame", "graph-matching", "linucb", "vertical"}
+CPU_ONLY = {"dmabo", "eigengame", "graph-matching", "linucb", "trees", "vertical"}
 PRETRAINED = {"flora": "bert", "pissa": "bert", "superpos-prompt": "bert", "tinytrain": "timm"}
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from fedlab.base.paths import resolved
 from fedlab.core import InputError
 
+from ..own_model import own_model
 from ..predictor import Trained
 from .description import Description
 from .pretrained import write_pretrained
@@ -27,9 +28,9 @@ def export(
     """Write a finished run's model into a new or empty folder, and return that.
 
     A model of Transformers becomes what `from_pretrained` loads: its adapter, or with `merge` the
-    whole model. Any other becomes a `torch.export` program that includes the encoding. `client`
-    picks a personal model, and `prune_blocks` replaces the run's setting. What the model's user
-    must know gives a `UserWarning`.
+    whole model. Trees become a model of XGBoost. Any other becomes a `torch.export` program that
+    includes the encoding. `client` picks a personal model, and `prune_blocks` replaces the run's
+    setting. What the model's user must know gives a `UserWarning`.
     """
     for note in write_export(run, folder, merge, client, prune_blocks).notes:
         warnings.warn(note, stacklevel=2)
@@ -46,6 +47,12 @@ def write_export(
     target = resolved(folder)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{folder} already exists, and is no empty folder. Choose another name.")
+    if own := own_model(run, prune_blocks):
+        own.client_named(client)
+        with _staged(target) as staging:
+            description = own.export(staging)
+            description.write(staging)
+        return description
     trained = Trained(run, prune_blocks)
     trained.load(trained.client_named(client))
     with _staged(target) as staging:

@@ -7,6 +7,7 @@ from textwrap import fill
 from typing import Any
 
 from fedlab.base.terminal import escaped
+from fedlab.data.table import DATES, Column
 
 FACTS_FILE = "export.json"
 
@@ -39,6 +40,14 @@ class Description:
             fill(self.usage, 100, break_on_hyphens=False),
         ]
         (folder / "README.md").write_text("\n\n".join(parts) + "\n", "utf-8")
+
+
+def column_facts(column: Column) -> dict[str, Any]:
+    if column.categories is not None:
+        return {"name": column.name, "type": "category", "categories": column.categories}
+    if column.notation in DATES:
+        return {"name": column.name, "type": "date", "unit": "days since 1970-01-01 UTC"}
+    return {"name": column.name, "type": "number"}
 
 
 def _shown(value: Any) -> str:

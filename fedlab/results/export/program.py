@@ -15,15 +15,14 @@ from torch.export import Dim, ExportedProgram
 
 from fedlab.base.errors import cause_of
 from fedlab.base.randomness import seeded_torch
-from fedlab.core import Column, InputError, Schema, Table
+from fedlab.core import InputError, Schema, Table
 from fedlab.core.calling import LOOKUPS, logits_of
 from fedlab.core.frozen import Adapted
-from fedlab.data.table import DATES
 
 from ..predictor import Trained
 from . import snippets
 from .checking import agree, standardized
-from .description import Description
+from .description import Description, column_facts
 from .encoding import Encoding
 
 PROGRAM_FILE = "model.pt2"
@@ -168,15 +167,7 @@ def _input_facts(program: ExportedProgram, rows: Tensor, schema: Schema) -> dict
         "shape": [size if isinstance(size, int) else None for size in sizes],
         "dtype": str(rows.dtype).removeprefix("torch."),
     }
-    return facts | ({"columns": [*map(_column_facts, schema.columns)]} if schema.columns else {})
-
-
-def _column_facts(column: Column) -> dict[str, Any]:
-    if column.categories is not None:
-        return {"name": column.name, "type": "category", "categories": column.categories}
-    if column.notation in DATES:
-        return {"name": column.name, "type": "date", "unit": "days since 1970-01-01 UTC"}
-    return {"name": column.name, "type": "number"}
+    return facts | ({"columns": [*map(column_facts, schema.columns)]} if schema.columns else {})
 
 
 @contextmanager

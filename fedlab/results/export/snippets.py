@@ -18,7 +18,7 @@ folder = "."
 about = json.loads(Path(folder, "{FACTS_FILE}").read_text())
 """
 
-_TABLE = """\
+_AS_NUMBERS = """\
 def as_numbers(cells, column):
     if column["type"] == "category":
         places = {name: place for place, name in enumerate(column["categories"])}
@@ -29,10 +29,24 @@ def as_numbers(cells, column):
     return cells
 
 
+"""
+
+_TABLE = """\
 def predict(frame):
     columns = [as_numbers(frame[one["name"]], one) for one in about["input"]["columns"]]
     rows = torch.tensor(pd.concat(columns, axis=1).astype(float).to_numpy())
     return pd.DataFrame(model(rows){ending}.numpy(), frame.index, about["outputs"])
+
+
+# A row in which every value is missing.
+print(predict(pd.DataFrame({one["name"]: [None] for one in about["input"]["columns"]})))
+"""
+
+_XGBOOST = """\
+def predict(frame):
+    columns = [as_numbers(frame[one["name"]], one) for one in about["input"]["columns"]]
+    rows = pd.concat(columns, axis=1).astype(float).to_numpy()
+    return pd.DataFrame(model.inplace_predict(rows), frame.index, about["outputs"])
 
 
 # A row in which every value is missing.
@@ -73,6 +87,12 @@ def predict(prompt, max_new_tokens=32):
 print(predict("It was a good day"))
 """
 
+_TAKES_COLUMNS = (
+    f"takes any number of rows, with the columns of `{FACTS_FILE}` in their order. A category is "
+    "its place in the column's `categories`, from 0, and a date is the days since 1970. NaN is a "
+    "missing value or an unknown category. Read a file with `pd.read_csv(path, dtype=str)`, so "
+    "that categories keep their spelling."
+)
 _AS_PROBABILITIES = {"classification": ".softmax(-1)", "multilabel": ".sigmoid()"}
 _PEFT_CLASSES = {
     "AutoModelForSequenceClassification": "AutoPeftModelForSequenceClassification",
@@ -84,13 +104,8 @@ def for_program(schema: Schema, taken: dict[str, Any], file: str) -> tuple[str, 
     ending = _AS_PROBABILITIES.get(schema.task, "")
     shape = [1, *schema.shape]
     if schema.columns:
-        imports, body = "import pandas as pd\nimport torch", _TABLE.replace("{ending}", ending)
-        usage = (
-            f"The program takes any number of rows, with the columns of `{FACTS_FILE}` in their "
-            "order. A category is its place in the column's `categories`, from 0, and a date is "
-            "the days since 1970. NaN is a missing value or an unknown category. Read a file with "
-            "`pd.read_csv(path, dtype=str)`, so that categories keep their spelling."
-        )
+        imports, usage = "import pandas as pd\nimport torch", f"The program {_TAKES_COLUMNS}"
+        body = _AS_NUMBERS + _TABLE.replace("{ending}", ending)
     else:
         imports = "import torch"
         body = _ARRAYS.format(ending=ending, shape=shape, dtype=taken["dtype"])
@@ -103,6 +118,14 @@ def for_program(schema: Schema, taken: dict[str, Any], file: str) -> tuple[str, 
     loading = f'model = torch.export.load(Path(folder, "{file}")).module()\n'
     code = f"{_START.format(imports=imports)}{loading}\n\n{body}"
     return code, f"{usage} It returns {what}, in the order of `outputs`."
+
+
+def for_xgboost(schema: Schema, file: str) -> tuple[str, str]:
+    start = _START.format(imports="import pandas as pd\nimport xgboost")
+    loading = f'model = xgboost.Booster(model_file=Path(folder, "{file}"))\n'
+    what = "targets in the units of the data" if schema.task == "regression" else "probabilities"
+    usage = f"The model {_TAKES_COLUMNS} It returns {what}, in the order of `outputs`."
+    return f"{start}{loading}\n\n{_AS_NUMBERS}{_XGBOOST}", usage
 
 
 def for_pretrained(

@@ -31,6 +31,8 @@ class TabularExperiment(Experiment):
     predicts: ClassVar[bool] = False
     """Whether the data needs a label, and holds out test rows by default. If not, all rows count
     unless the user holds some out, and a label is a column like any other."""
+    takes_arrays: ClassVar[bool] = False
+    """Whether a row may be an array, such as an image. Its client half then has no `table`."""
 
     data: DataSource = default_table()
     clients: Partitioner = default_table()

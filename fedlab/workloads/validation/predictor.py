@@ -28,7 +28,7 @@ from typing import Any, Generic, Self
 
 import numpy as np
 
-from fedlab.core import Node, Schema, Task, Tree
+from fedlab.core import Node, Rows, Schema, Task, Tree
 from fedlab.protocol.workload import E
 
 TASKS = "classification", "multilabel", "regression"
@@ -45,6 +45,14 @@ class Predictions:
     """Each row's class by its place in the schema's `outputs`, its labels, or its numbers."""
     people: np.ndarray | None = None
     """As in `Table.people`."""
+    sensitive: Any = None
+    """As in `Rows.sensitive`, for a metric of fairness."""
+
+    @classmethod
+    def of(cls, schema: Schema, outputs: Any, rows: Rows, people: np.ndarray | None = None) -> Self:
+        """From rows that the schema has encoded, and a model's outputs for them."""
+        decoded = schema.decode_targets
+        return cls(decoded(outputs), decoded(rows.targets), people, rows.sensitive)
 
     @classmethod
     def none(cls, schema: Schema) -> Self:

@@ -125,6 +125,7 @@ CASES = [
     ("supervised", labelled, "rounds=1 data.sensitive=ward"),
     ("supervised", texts, "rounds=1"),
     ("supervised", images, "rounds=1"),
+    ("trees", labelled, "rounds=2 trees.depth=3"),
     ("bandit", labelled, "bandit.horizon=7"),
     ("logs", log, "rounds=1"),
     ("eigengame", labelled, "rounds=2 eigengame.components=2"),

@@ -1,0 +1,192 @@
+"""The client half of gradient-boosted trees."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from fedlab.core import Client, SiteRule, Tensors, Tree, Update, headcount
+from fedlab.data.splits import TEST, TRAIN, VALIDATION
+from fedlab.protocol.updates import Dropped, StackedUpdates
+from fedlab.protocol.workload import Request, shard_step
+from fedlab.workloads.trees.bins import Bins
+from fedlab.workloads.trees.experiment import TreesExperiment
+from fedlab.workloads.trees.forest import Forest
+from fedlab.workloads.trees.model import Boosted, TreeSchema
+from fedlab.workloads.trees.objective import Objective
+from fedlab.workloads.validation.predictor import Predictions
+from fedlab.workloads.validation.sums import Validation
+
+from ..site.privacy_limit import shares_scores
+from ..tabular.half import TabularClients, summed
+from .margins import Margins
+from .pooling import pooled_bins
+from .training_rows import TrainingRows
+
+Sums = dict[str, np.ndarray]
+
+
+@dataclass
+class Group:
+    """Clients whose rows are summed in one pass, and what they were asked."""
+
+    clients: tuple[int, ...]
+    payload: Tree
+    state_of: Callable[[int], Tree]
+    states: list[Tree] = field(default_factory=list)
+    """What each is to remember."""
+
+
+class TreesClients(TabularClients[TreesExperiment]):
+    """A payload's `model` holds the bins, and the trees from the `first` on. A client's state has
+    its margins after the earlier ones."""
+
+    def describe(self, shard: range) -> Tree:
+        found = super().describe(shard) | {"min_count": self.node.disclosure.min_count}
+        found["central_test"] = self.data.central_test
+        if not shares_scores(self.node.config):
+            found |= {"testers": [], "validators": []}
+        return found
+
+    def prepare(self, agreed: Tree) -> None:
+        self.schema = schema = TreeSchema.from_tree(agreed["schema"])
+        task = self.experiment.task_for(schema)
+        self._objective = Objective.of(task, schema)
+        self._validation = Validation(schema, task, self.experiment.metrics)
+        self.data.prepare(schema)
+        self._rules, self._columns = self.node.disclosure, len(schema.features)
+        self._use(None)
+
+    @summed
+    def counts(self, client: Client) -> Sums:
+        return _alone(self._counts, client)
+
+    @summed
+    def histograms(self, client: Client) -> Sums:
+        return _alone(self._histograms, client)
+
+    @summed
+    def scores(self, client: Client) -> Sums:
+        return _alone(self._scores, client)
+
+    @shard_step
+    def jointly(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
+        """Any of those steps for all of a node's clients, at a cost that follows their rows."""
+        if self.experiment.secure_aggregation or not self.node.simulated:
+            raise SiteRule("only a simulation without masks adds up several clients at once.")
+        asked = request.payload["asked"]
+        group = Group((*request.clients,), asked["payload"], request.state_of)
+        total = Tensors(
+            {n: torch.from_numpy(own) for n, own in self.sums(asked["step"], group).items()}
+        )
+        ones = torch.ones(len(group.clients))
+        yield _Joint(request.clients, total, ones, states=group.states or None)
+
+    def sums(self, step: str, group: Group) -> Sums:
+        steps = {"counts": self._counts, "histograms": self._histograms, "scores": self._scores}
+        return steps[step](group)
+
+    def _counts(self, group: Group) -> Sums:
+        """For the bin edges: the rows between each column's cuts, or at a site the people."""
+        cuts, pool = Bins(**group.payload), self.data.train(group.clients)
+        cuts.check(self._columns)
+        numbers, counts = pool.row_numbers(), np.zeros(cuts.starts[-1])
+        people, least = self._people(numbers), self._rules.min_count
+        for column in np.flatnonzero(cuts.sizes > 2).tolist():
+            values, size = pool.rows.inputs.numpy()[numbers, column], cuts.sizes[column]
+            own = counts[cuts.starts[column] : cuts.starts[column + 1]]
+            if least == 1:
+                own[:] = np.bincount(cuts.assign_column(column, np.sort(values)), minlength=size)
+                continue
+            cells, whose = np.unique([cuts.assign_column(column, values), people], axis=1).copy()
+            pooled = pooled_bins(cells.astype(np.uint16), whose, size, False, least)
+            own[:] = headcount(pooled[cells], size, whose)
+        return {"counts": counts}
+
+    def _histograms(self, group: Group) -> Sums:
+        """Those of some `nodes` of the `tree` that is growing, and with the root the loss."""
+        model, tree = self._model(group), Forest(**group.payload["tree"])
+        tree.check(model.bins, self._objective.width)
+        is_root, trees = len(tree.column) == 1, group.payload["first"] + len(model.forest)
+        clients, loss = group.clients, 0.0
+        if is_root or self._grown.get(clients) != trees:  # or it has restarted within a tree
+            held = self._advanced(TRAIN, group, model)
+            if clients not in self._training:
+                site = self._people(held.numbers), self._rules.min_count
+                self._training[clients] = TrainingRows(held.binned, model.bins, *site)
+            derivatives, loss = self._objective.derivatives(held.margins, held.targets)
+            self._training[clients].start_tree(derivatives)
+            self._grown[clients] = trees
+        if is_root:
+            parts = (self._advanced(part, group, model) for part in (TRAIN, VALIDATION, TEST))
+            group.states = [[*own] for own in zip(*map(Margins.states, parts), strict=True)]
+        histograms = self._training[clients].histograms(tree, group.payload["nodes"])
+        return {"histograms": histograms, "loss": np.array(loss * is_root)}
+
+    def _scores(self, group: Group) -> Sums:
+        """For each of the `splits`, whether with the tables of the pooled metrics."""
+        model, sums = self._model(group), Sums()
+        for split, pooled in group.payload["splits"].items():
+            part = TEST if split == "test" else VALIDATION
+            found = Predictions.none(self.schema)
+            if shares_scores(self.node.config):
+                found = self._predictions(part, self._advanced(part, group, model))
+            own = self._validation.sums(found, self._rules, pooled)
+            sums |= {f"{split}/{name}": own[name] for name in own}
+        return sums
+
+    def _predictions(self, part: int, held: Margins) -> Predictions:
+        outputs, people = self._objective.outputs(held.margins), self.data.people(part)
+        whose = None if people is None else people[held.numbers]
+        return Predictions.of(self.schema, outputs, held.rows, whose)
+
+    def _advanced(self, part: int, group: Group, model: Boosted) -> Margins:
+        if (key := (part, group.clients)) not in self._margins:
+            load = {TRAIN: self.data.train, VALIDATION: self.data.validation, TEST: self.data.test}
+            self._margins[key] = Margins(load[part](group.clients), model.bins, self._objective)
+        states = (group.state_of(client)[part] for client in group.clients)
+        self._margins[key].advance(group.payload["first"], model.forest, states)
+        return self._margins[key]
+
+    def _model(self, group: Group) -> Boosted:
+        model = Boosted.of(group.payload["model"])
+        if self._bins is None or not self._bins.equals(model.bins):
+            model.bins.check(self._columns)
+            self._use(model.bins)
+        assert self._bins is not None
+        model.forest.check(self._bins, self._objective.width)
+        return Boosted(self._bins, model.forest)
+
+    def _use(self, bins: Bins | None) -> None:
+        """All that it caches holds for one set of bins."""
+        self._bins = bins
+        self._margins: dict[tuple[int, tuple[int, ...]], Margins] = {}
+        self._training: dict[tuple[int, ...], TrainingRows] = {}
+        self._grown: dict[tuple[int, ...], int] = {}
+
+    def _people(self, numbers: np.ndarray) -> np.ndarray:
+        people = self.data.people(TRAIN)
+        return numbers if people is None else people[numbers].astype(np.int64)
+
+
+def _alone(sums: Callable[[Group], Sums], client: Client) -> Sums:
+    group = Group((client.id,), client.payload, lambda _: client.state)
+    found = sums(group)
+    client.state = group.states[0] if group.states else client.state
+    return found
+
+
+@dataclass
+class _Joint(StackedUpdates):
+    """Its `values` are the sum already. Each client would have sent as much."""
+
+    def outline(self) -> Tensors:
+        return self.values.map(lambda total: total.expand(len(self.clients), *total.shape))
+
+    def total(self) -> Update:
+        return Update(self.values, float(len(self.clients)))
+
+    def updates(self) -> Iterator[Update]:
+        """Only a sum that is at fault is taken apart, and then all share the fault."""
+        return (self.total() for _ in self.clients)

@@ -1,0 +1,76 @@
+"""A finished run's model that is no PyTorch module. Its workload names the class that reads it."""
+
+from abc import ABC, abstractmethod
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from fedlab.core import DataSource, InputError, Node, Schema, Task, suggest
+from fedlab.data.source import ClientData
+from fedlab.plugins import registry
+from fedlab.protocol.config import load_experiment
+from fedlab.protocol.run_folder import RunFolder
+
+
+class OwnModel(ABC):
+    """What `predict`, `evaluate`, `export` and `compare` need. All clients share the one model.
+
+    The workload must give the model of the pooled rows, however they are dealt.
+    """
+
+    schema: Schema
+    task: Task
+
+    def __init__(self, run: RunFolder, experiment: Any) -> None:
+        if run.read_summary().get("status") != "finished":
+            raise InputError(f"the run in {run.path} is not finished. Run `fedlab resume` first.")
+        self.run, self.experiment = run, experiment
+        self.source: DataSource = experiment.data
+
+    @abstractmethod
+    def outputs(self, inputs: Any, client: int | None = None, rows: Tensor | None = None) -> Tensor:
+        """What the task takes, for all of the schema's encoded `inputs` or for these rows."""
+
+    @abstractmethod
+    def alone(self) -> Self:
+        """Its `outputs` for a client are those of a model of that client's rows alone."""
+
+    @abstractmethod
+    def export(self, folder: Path) -> Any:
+        """Write its files, and return their `Description`."""
+
+    def open_data(self, node: Node) -> ClientData:
+        return self.source.open(self.experiment.clients, self.experiment.seed, node)
+
+    def client_named(self, name: str | int | None) -> int | None:
+        return client_named(name, self.schema.client_names, self.experiment.population)
+
+
+def own_model(
+    folder: str | PathLike[str],
+    prune_blocks: float | None = None,
+    site: str | PathLike[str] | None = None,
+) -> OwnModel | None:
+    """None if the run's workload has no such model."""
+    run = RunFolder.open(folder)
+    experiment = load_experiment(run.config)
+    if experiment.own_model is None:
+        return None
+    if prune_blocks is not None:
+        raise InputError(f"--prune-blocks: a model of {experiment.workload} has no blocks.")
+    own = registry.load(experiment.own_model)(run, experiment)
+    if site is not None:
+        own.source = own.source._for_site(str(site))
+    return own
+
+
+def client_named(name: str | int | None, names: list[str], population: int) -> int | None:
+    """A client by its name or its number. None stands for the global model."""
+    if isinstance(name, str) and name in names:
+        return names.index(name)
+    if name is None or (str(name).isdecimal() and int(name) < population):
+        return None if name is None else int(name)
+    hint = suggest(str(name), names) if names else f"They go from 0 to {population - 1}."
+    raise InputError(f"there is no client '{name}'. {hint}")

@@ -1,0 +1,1 @@
+"""A finished run of gradient-boosted trees: its predictions, baselines and export."""
