@@ -9,6 +9,7 @@ from flwr.app import Context
 
 from fedlab.base.errors import InputError, RunError
 from fedlab.clients.app import client_app, process_host
+from fedlab.deploy.delivery import receiving
 from fedlab.deploy.fitting import BAD_INPUT, fit_to_sites, on_sites
 from fedlab.deploy.flower.grid import SiteGrid
 from fedlab.deploy.journal import Journal
@@ -88,4 +89,4 @@ def split_overrides(text: str) -> tuple[str, ...]:
 
 
 server = server_app(_job, SiteGrid)
-client = client_app(process_host)
+client = receiving(client_app(process_host))

@@ -46,6 +46,8 @@ class Job:
     """Those of them that a new run is among, if not all."""
     is_revoked: Callable[[str], bool] = lambda site: False
     """Asked while the run goes on, as revoking takes effect at once."""
+    ends_early: Callable[[], bool] = lambda: False
+    """Asked after each round, by a rehearsal that need not play them all."""
     origin: Origin | None = None
     """For a resumed run: what its rounds so far were played with, if that is known."""
     started: float = field(default_factory=time.perf_counter)

@@ -42,6 +42,13 @@ class Loop:
             where, how = ("a simulation", "") if job.sites else ("on real machines", " deploy")
             raise InputError(f"this run was {where}. Continue it with `fedlab{how} resume`.")
         self._nodes = (SiteNetwork if job.sites else NodeNetwork)(job, grid, run_id, self._note)
+        try:
+            self._set_up(job)
+        except Exception:
+            self._nodes.end(rounds=0)
+            raise
+
+    def _set_up(self, job: Job) -> None:
         if by_release_1 := job.resuming and started_by_release_1(job.folder):
             self._nodes.resume_release_1()
         agreed = self._half.agree(self._nodes.describe())
@@ -112,6 +119,10 @@ class Loop:
         finally:
             with suppress(*([] if status == "finished" else [OSError])):
                 self._summarize(status, reason)
+                if status == "finished":
+                    self._nodes.deliver(self._half, self._now, self._latest)
+                elif status == "failed":
+                    self._nodes.end(self._now.round)
                 for observer in self._job.observers:
                     observer.on_end(self._folder.path)
 
@@ -135,6 +146,8 @@ class Loop:
                 if stop.is_set():
                     raise KeyboardInterrupt
                 self._round(partial)
+                if self._job.ends_early():
+                    break
             self._save()
 
     def _round(self, partial: bool) -> None:

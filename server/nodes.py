@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedlab.core import InputError, RunError, Tree
+from fedlab.core import InputError, Metrics, RunError, ServerHalf, Tree
 from fedlab.protocol import wire
+from fedlab.protocol.checkpoint import Checkpoint
 from fedlab.protocol.config import to_raw
 from fedlab.protocol.engine import LostState
 
@@ -91,6 +92,12 @@ class NodeNetwork:
         """Each node's answer, in order of index whatever the order of arrival."""
         answers = self._send(message_type, {self._node_ids[i]: body for i, body in bodies.items()})
         return {index: answers[self._node_ids[index]] for index in sorted(bodies)}
+
+    def deliver(self, half: ServerHalf, last: Checkpoint, metrics: Metrics) -> None:
+        """The run has finished. Only real sites get its results."""
+
+    def end(self, rounds: int) -> None:
+        """The run has failed. Only real sites are told."""
 
     def _send(self, message_type: str, bodies: Mapping[int, Tree]) -> dict[int, Tree | Failure]:
         messages = [

@@ -10,21 +10,23 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedlab.base.codec import pack, unpack
-from fedlab.core import InputError, RunError, Tree
+from fedlab.core import InputError, Metrics, ServerHalf, Tree
 from fedlab.protocol import wire
-from fedlab.protocol.checkpoint import seal, unseal
+from fedlab.protocol.checkpoint import Checkpoint, seal, unseal
 from fedlab.protocol.run_folder import write_atomically
 
+from .delivery import deliveries
 from .job import Job
 from .nodes import Failure, NodeNetwork
-from .transport import OFFLINE, RESTARTED, Transport
+from .roll_call import RollCall
+from .transport import Transport
 
 DEFAULT_DEADLINE_S = 3600.0  # a message can be lost while its node stays online
-WAIT_FOR_SITES_S = 300.0
-WAIT_ON_RESUME_S = 30.0  # for all sites; after that a quorum will do
+ENDING_DEADLINE_S = 10.0
 POLL_S = 0.3
 REVOKED = "it is revoked"
 _REMIND_S = 60.0
+_LONGEST_PAUSE_S = 10.0
 _MAX_TEXT = 2000
 
 
@@ -69,23 +71,14 @@ class SiteNetwork(NodeNetwork):
     def describe(self) -> list[Tree]:
         """A new run needs every site. A resumed one remembers what the absent ones said."""
         earlier = self._stored_descriptions() if self._job.resuming else {}
-        enough, started = self._job.experiment.quorum or 1, time.monotonic()
+        experiment = self._job.experiment
         revoked = {site for site in earlier if self._job.is_revoked(self._names[site])}
-        while missing := sorted({*range(self.count)} - self._heard.keys() - revoked):
-            answers = self._ask(wire.DESCRIBE, dict.fromkeys(missing), DEFAULT_DEADLINE_S)
-            for site, answer in answers.items():
-                if not (isinstance(answer, Failure) and answer.reason in (OFFLINE, RESTARTED)):
-                    self._heard[site] = self._required(site, answer)["description"]
-            waited, absent = time.monotonic() - started, set(missing) - self._heard.keys()
-            if not absent or (earlier and len(self._heard) >= enough and waited > WAIT_ON_RESUME_S):
-                break
-            if waited > WAIT_FOR_SITES_S:
-                raise RunError(
-                    f"{self._list(absent)} did not connect within {WAIT_FOR_SITES_S:g} s. "
-                    "`fedlab deploy check` on a site's machine tells why."
-                )
-            self._tell(f"Waiting for {self._list(absent)} to connect.")
-            time.sleep(3 * POLL_S)
+        asked, enough = {*range(self.count)} - revoked, experiment.quorum or 1
+        wait_s = experiment.wait_for_sites_seconds
+        roll = RollCall(self._names, asked, wait_s, enough if earlier else None)
+        self._heard = roll.heard
+        self._say(f"Asking {self._list(asked)} to read their data.")
+        self._call_roll(roll)
         return [(earlier | self._heard)[site] for site in range(self.count)]
 
     def prepare(self, agreed: Tree, versions: Mapping[int, int]) -> None:
@@ -93,8 +86,8 @@ class SiteNetwork(NodeNetwork):
             site: {"agreed": agreed, "versions": {site: versions[site]} if site in versions else {}}
             for site in self._heard
         }
-        for site, answer in self._ask(wire.PREPARE, bodies, DEFAULT_DEADLINE_S).items():
-            self._required(site, answer)
+        self._say("The sites agree on their data, and are preparing for the first round.")
+        self._raise_all(self._ask(wire.PREPARE, bodies, DEFAULT_DEADLINE_S), silent=())
         if len(self._heard) == self.count:
             self._descriptions.parent.mkdir(exist_ok=True)
             write_atomically(self._descriptions, seal(pack(self._heard)))
@@ -107,6 +100,22 @@ class SiteNetwork(NodeNetwork):
             site: Failure(_plain(answer.reason)) if isinstance(answer, Failure) else answer
             for site, answer in self._ask(message_type, bodies, deadline).items()
         }
+
+    def deliver(self, half: ServerHalf, last: Checkpoint, metrics: Metrics) -> None:
+        sites = [site for site, name in enumerate(self._names) if not self._job.is_revoked(name)]
+        bodies = deliveries(half, self._job.folder, last, metrics, sites)
+        for site, answer in self.send(wire.DELIVER, bodies).items():
+            if isinstance(answer, Failure):
+                self._say(
+                    f"{self._names[site]} has not received the results: {answer.reason.rstrip('.')}"
+                    ". `fedlab deploy resume` sends them again."
+                )
+
+    def end(self, rounds: int) -> None:
+        """Not why: the reason may be another site's."""
+        ending = {"status": "failed", "rounds": rounds}
+        with suppress(Exception):  # the run's own error is the one to report
+            self._ask(wire.DELIVER, dict.fromkeys(self._heard, ending), ENDING_DEADLINE_S)
 
     def _ask(
         self, message_type: str, bodies: Mapping[int, Tree], deadline_s: float
@@ -125,11 +134,34 @@ class SiteNetwork(NodeNetwork):
     def _remind(self, sites: Collection[int]) -> None:
         self._tell(f"Still waiting for {self._list(sites)}.")
 
-    def _required(self, site: int, answer: Tree | Failure) -> Tree:
-        if isinstance(answer, Failure):
-            code = wire.NODE_FAILED if answer.code == wire.DISK_FULL else answer.code
-            raise Failure(self._signed(site, answer.reason), code).error()
-        return answer
+    def _call_roll(self, roll: RollCall) -> None:
+        """A site that awaits approval says so at once, and is asked again."""
+        awaited, told = "", set[int]()
+        while True:
+            roll.record(self._ask(wire.DESCRIBE, dict.fromkeys(roll.missing), DEFAULT_DEADLINE_S))
+            if roll.is_over():
+                break
+            for site in sorted(roll.refused.keys() - told):
+                self._say(f"Refused by {self._signed(site, roll.refused[site].reason)}")
+            told |= roll.refused.keys()
+            if awaited != (awaited := roll.awaited()):
+                self._quiet_until = 0.0
+            self._tell(f"Waiting for {awaited}.")
+            time.sleep(min(3 * POLL_S + roll.waited() / 50, _LONGEST_PAUSE_S))
+        self._raise_all(roll.refused, roll.missing)
+
+    def _raise_all(self, answers: Mapping[int, Tree | Failure], silent: Collection[int]) -> None:
+        failed = {site: one for site, one in sorted(answers.items()) if isinstance(one, Failure)}
+        if not failed:
+            return
+        lines = [self._signed(site, one.reason) for site, one in failed.items()]
+        if silent:
+            lines.append(f"Not heard from yet: {self._list(silent)}.")
+        # A resumed run goes further back only if lost state is all that is wrong.
+        codes = [one.code for one in failed.values() if one.code != wire.LOST_STATE]
+        code = next(iter(codes), wire.LOST_STATE)
+        code = wire.NODE_FAILED if code == wire.DISK_FULL else code
+        raise Failure("\n".join(lines), code).error()
 
     def _signed(self, site: int, text: str) -> str:
         name, text = f"site '{self._names[site]}'", _plain(text)
@@ -142,8 +174,11 @@ class SiteNetwork(NodeNetwork):
         """At most once a minute, and not for the summary."""
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _REMIND_S
-            for observer in self._job.observers:
-                observer.on_note(text)
+            self._say(text)
+
+    def _say(self, text: str) -> None:
+        for observer in self._job.observers:
+            observer.on_note(text)
 
     def _stored_members(self) -> Tree:
         try:

@@ -69,10 +69,11 @@ def sites(tmp_path, monkeypatch):
     from sites import Sites
 
     from fedlab.server import sites as network
-    from fedlab.server import transport
+    from fedlab.server import roll_call, transport
 
     monkeypatch.setattr(transport, "POLL_S", 0.002)
-    waits = {"POLL_S": 0.002, "WAIT_FOR_SITES_S": 0.1, "WAIT_ON_RESUME_S": 0}
+    monkeypatch.setattr(network, "POLL_S", 0.002)
+    waits = {"WAIT_TO_CONNECT_S": 0.1, "WAIT_AFTER_REFUSAL_S": 0.1, "WAIT_ON_RESUME_S": 0}
     for name, seconds in waits.items():
-        monkeypatch.setattr(network, name, seconds)
+        monkeypatch.setattr(roll_call, name, seconds)
     return Sites(tmp_path)

@@ -1,18 +1,22 @@
-"""The ε that a real site allows a run to spend, from its node's configuration."""
+"""The ε that a real site allows each run to spend, or all runs together, from its node's configuration."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedlab.core import Node, Property, accounting
 from fedlab.core.transform import Privacy
 
 from .confinement import SiteRule
+from .ledger import Ledger
 
 ACCEPTED = "local,dp-sgd,dicesgd"
 """By default, the mechanisms whose noise the site adds itself."""
 
 
-def check_privacy_limit(experiment: Any, config: Mapping[str, Any]) -> None:
+def check_privacy_limit(experiment: Any, config: Mapping[str, Any], run: str) -> None:
     """Refuse a run that offers less than the site demands, before any data is read."""
     if "max-epsilon" not in config:
         return
@@ -29,6 +33,14 @@ def check_privacy_limit(experiment: Any, config: Mapping[str, Any]) -> None:
         low, high = (middle, high) if privacy.affords(experiment, middle) else (low, middle - 1)
     if (spent := privacy.spent(experiment, low, _delta(config))) > config["max-epsilon"]:
         raise SiteRule(f"{_limit(config)}, but the run would spend {spent:.4g}.")
+    if ledger := ledger_of(config):
+        left = 1 - sum(ledger.shares().values())
+        needed = ledger.still_needed(run, _divergences(experiment, config), low)
+        if needed > max(left, 0):
+            raise SiteRule(
+                f"{_limit(config)}. Of that {max(left, 0):.1%} is left, but the run would take "
+                f"{needed:.1%}. Lower its privacy.epsilon."
+            )
 
 
 def spend(experiment: Any, node: Node) -> None:
@@ -39,7 +51,17 @@ def spend(experiment: Any, node: Node) -> None:
     spent = experiment.privacy.spent(experiment, releases, delta)
     if spent > node.config["max-epsilon"]:
         raise SiteRule(f"{_limit(node.config)}, and has spent that on this run.")
+    ledger = ledger_of(node.config)
+    if ledger and not ledger.spend(node.folder.name, _divergences(experiment, node.config)):
+        raise SiteRule(f"{_limit(node.config)}, and has spent that.")
     accounting.record_release(node.folder, releases, spent, delta)
+
+
+def ledger_of(config: Mapping[str, Any]) -> Ledger | None:
+    """Only a site whose max_epsilon is a total has one."""
+    if "ledger" not in config:
+        return None
+    return Ledger(Path(config["ledger"]), config["max-epsilon"], _delta(config))
 
 
 def shares_scores(config: Mapping[str, Any]) -> bool:
@@ -47,9 +69,19 @@ def shares_scores(config: Mapping[str, Any]) -> bool:
     return config.get("share-scores", "max-epsilon" not in config) is True
 
 
+def _divergences(experiment: Any, config: Mapping[str, Any]) -> np.ndarray:
+    if (found := experiment.privacy.upload_divergences(experiment)) is None:
+        raise SiteRule(
+            f"{_limit(config)}, and can add up only noise that it adds itself, "
+            f"which that of {experiment.privacy.name} is not."
+        )
+    return found
+
+
 def _delta(config: Mapping[str, Any]) -> float:
     return float(config.get("max-delta", 1e-5))
 
 
 def _limit(config: Mapping[str, Any]) -> str:
-    return f"it demands ε ≤ {config['max-epsilon']:g} at δ = {_delta(config):g}"
+    scope = " over all runs" * ("ledger" in config)
+    return f"it demands ε ≤ {config['max-epsilon']:g} at δ = {_delta(config):g}{scope}"

@@ -43,7 +43,7 @@ class Site:
             if self._current is None or self._current[0] != key:
                 self._current = None  # the old rows go before the new ones come
                 experiment = confined_experiment(json.loads(run["config"]), folder)
-                check_privacy_limit(experiment, config)
+                check_privacy_limit(experiment, config, run["id"])
                 tune_process(experiment.threads)
                 node = Node(
                     config, simulated=False, folder=folder, resumes_release_1="release" in run

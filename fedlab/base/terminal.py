@@ -22,6 +22,8 @@ def say(text: str) -> None:
 
 def _escape_record(record: logging.LogRecord) -> bool:
     record.msg, record.args = escaped(record.getMessage()), None
+    if record.exc_info:
+        record.exc_text = escaped(logging.Formatter().formatException(record.exc_info))
     return True
 
 

@@ -7,7 +7,9 @@ import typer
 
 from fedlab.base.terminal import say
 
+from . import site as at_site
 from .options import Experiment, Out, Overrides
+from .site import SiteFolder
 from .status import exit_status
 
 deploy = typer.Typer(
@@ -15,12 +17,12 @@ deploy = typer.Typer(
 )
 commands = typer.Typer()
 commands.add_typer(deploy, name="deploy")
+deploy.add_typer(at_site.commands)
 
 Kit = Annotated[
     Path | None,
     typer.Option(help="The server's kit. By default $FEDLAB_KIT, this folder or ./federation."),
 ]
-SiteFolder = Annotated[Path, typer.Argument(metavar="KIT", help="The site's kit.")]
 Data = Annotated[
     Path | None, typer.Option(help="The site's own file or folder. By default, as in site.toml.")
 ]
@@ -129,16 +131,27 @@ def check(
     kit: SiteFolder,
     data: Data = None,
     experiment: Annotated[str | None, typer.Option(help="Read the data as this would.")] = None,
+    show: Annotated[
+        bool, typer.Option("--show", help="Print what the experiment would send. Nothing leaves.")
+    ] = False,
 ) -> None:
     """Test a site's keys, data, certificate, clock and connection."""
     failed = False
     with exit_status():
-        from fedlab.deploy import checks, kits
+        from fedlab.base.errors import InputError
+        from fedlab.deploy import checks, kits, rehearsal
 
         _warn_of_old_rules(kit)
-        for name, passed, found in checks.check_site(kits.SiteKit(kit), data, experiment):
+        if show and not experiment:
+            raise InputError("--show needs --experiment FILE, which decides what would be sent.")
+        site = kits.SiteKit(kit)
+        for name, passed, found in checks.check_site(site, data, experiment):
             say(f"{'ok' if passed else 'FAILED':<6}  {name:<11}  {found}")
             failed |= not passed
+        if show and experiment:
+            preview = rehearsal.preview(site, site.data(data), experiment)
+            say("\n".join(["", *preview.lines]))
+            failed |= preview.is_refused
     raise typer.Exit(int(failed))
 
 

@@ -24,7 +24,7 @@ LEDGER_FILE = "privacy.json"
 def epsilon(multiplier: float, rate: float, count: int, delta: float) -> float:
     from dp_accounting.rdp import compute_epsilon  # it takes a second to import
 
-    return float(compute_epsilon(ORDERS, count * _divergences(multiplier, rate), delta)[0])
+    return float(compute_epsilon(ORDERS, count * divergences(multiplier, rate), delta)[0])
 
 
 @lru_cache
@@ -48,7 +48,8 @@ def calibrate(target: float, rate: float, count: int, delta: float) -> float:
 
 
 @lru_cache
-def _divergences(multiplier: float, rate: float) -> np.ndarray:
+def divergences(multiplier: float, rate: float) -> np.ndarray:
+    """The Rényi divergence of one release, at each of `ORDERS`."""
     import dp_accounting as dp
 
     accountant, log = dp.rdp.RdpAccountant(ORDERS), logging.getLogger("absl")

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 from torch import Tensor
 
@@ -19,6 +20,9 @@ from .transform import TRAINING, Privacy, Turn, Uploads
 
 class GaussianPrivacy(Privacy):
     """A release is one round's uploads. The server's state counts them."""
+
+    noise_at_client: ClassVar[bool] = False
+    """Whether an upload is private by itself, so that a site can count it in its total."""
 
     epsilon: float | None = Field(None, ge=0.01, le=1e6)
     """The budget: the run stops before it would spend more."""
@@ -59,6 +63,12 @@ class GaussianPrivacy(Privacy):
         if not (multiplier := self.multiplier(experiment)):
             return float("inf")
         return accounting.epsilon(multiplier / sensitivity, rate, steps * releases, delta)
+
+    def upload_divergences(self, experiment: LearningExperiment) -> np.ndarray | None:
+        sensitivity, rate, steps = self.mechanism(experiment)
+        if not (self.noise_at_client and (multiplier := self.multiplier(experiment))):
+            return None
+        return steps * accounting.divergences(multiplier / sensitivity, rate)
 
     def affords(self, experiment: LearningExperiment, releases: int) -> bool:
         return not self.epsilon or self.spent(experiment, releases, self.delta) <= self.epsilon
@@ -126,7 +136,7 @@ class ExamplePrivacy(GaussianPrivacy):
     """Protects each row. The trainer clips every row's gradient, and follows `direction`."""
 
     needs_uploads = False
-    per_example = True
+    per_example = noise_at_client = True
     reads_raw_mean: ClassVar[bool] = False
 
     batch_fraction: float = Field(0.1, ge=1e-5, le=1)

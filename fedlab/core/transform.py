@@ -270,6 +270,13 @@ class Privacy(Transform):
         """ε after this many rounds."""
         return math.inf
 
+    def upload_divergences(self, experiment: Any) -> np.ndarray | None:
+        """For a site's total: the Rényi divergence of one upload, at each of `accounting.ORDERS`.
+
+        None unless the client itself adds all the noise.
+        """
+        return None
+
     def affords(self, experiment: Any, releases: int) -> bool:
         """Whether this many rounds stay within the run's own budget."""
         return True

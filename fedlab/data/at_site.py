@@ -14,6 +14,10 @@ from .partition import Partitioner
 from .table import NoColumn, Table
 
 
+class BadGuess(SiteRule):
+    """Nothing is wrong with the data, once a run names its label."""
+
+
 def site_client(clients: Partitioner, node: Node) -> int:
     """The one client of a real site."""
     client, sites = int(node.config["partition-id"]), node.config.get("num-partitions")
@@ -32,7 +36,7 @@ def said_by_site(name: str, own: Node, node: Node) -> Iterator[None]:
     try:
         yield
     except SiteRule as error:
-        raise SiteRule(f"{site}: {error}") from None
+        raise type(error)(f"{site}: {error}") from None
     except InputError as error:
         if isinstance(error, NoColumn) and node.disclosure.min_count > 1:
             lacks = f"its data has no column '{error.column}' that a run may use"
@@ -48,7 +52,7 @@ def vet_label(table: Table, listed: bool) -> None:
         return
     name = table.labels[0]
     if table.label_is_guess and (name in table.private or looks_like_identifier(table, name)):
-        raise SiteRule(
+        raise BadGuess(
             f"the label was guessed to be the last column, '{name}', which looks like an "
             "identifier. Set data.label."
         )

@@ -299,6 +299,7 @@ class File(TableSource):
                 "language model, set data.task=causal-lm, and in a table also data.text."
             )
         last = table.columns[-1].name
-        node.note(Shareable(f"Predicting the last column, '{last}'. Set data.label for another."))
+        guess = f"Predicting the last column, '{last}', as a guess. Set data.label for another."
+        node.note(Shareable(guess))
         table.label_is_guess = True
         return [last]

@@ -59,11 +59,20 @@ def client_reference(files: Files) -> str:
     return app["components"]["clientapp"]
 
 
+def is_code(name: str) -> bool:
+    return PurePosixPath(name).suffix not in _NOT_CODE and name != "LICENSE"
+
+
+def is_older_fedlab(files: Files) -> bool:
+    """Whether it is a fedlab that knows only the rules that release 1 had for a site."""
+    return "fedlab/apps.py" in files and "clients/site/ledger.py" not in files
+
+
 def code_hash(files: Files) -> str:
     """Over the entry point and every file but text and settings, which may change run by run."""
     code = {
         name: hashlib.sha256(content).hexdigest()
         for name, content in sorted(files.items())
-        if PurePosixPath(name).suffix not in _NOT_CODE and name != "LICENSE"
+        if is_code(name)
     }
     return hashlib.sha256(json.dumps([client_reference(files), code]).encode()).hexdigest()

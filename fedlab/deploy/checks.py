@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 
 from fedlab.base.errors import InputError
+from fedlab.data.at_site import BadGuess
 from fedlab.data.formats import ending
 from fedlab.plugins import registry
 from fedlab.protocol.config import load_experiment
@@ -70,12 +71,19 @@ def _data(kit: SiteKit, given: Path | None, source: str | None) -> str:
 
     with tempfile.TemporaryDirectory() as folder, only_allowed_bases(config):
         node = Node(config, simulated=False, folder=Path(folder))
-        experiment.open_clients(node).describe(range(client, client + 1))
+        try:
+            experiment.open_clients(node).describe(range(client, client + 1))
+        except BadGuess as error:
+            if source is not None:
+                raise
+            node.note(f"Without --experiment the label is only a guess. At {error}")
     return " ".join([f"{path} reads well.", *node.notes])
 
 
 def _code(kit: SiteKit, source: str | None) -> str:
     if (pins := kit.settings.code) is None:
+        if kit.settings.approval == "manual":
+            return "not pinned, but each run waits for this site's approval"
         return "not pinned: the site runs whatever the operator submits"
     if source is None:
         return f"pinned to {len(pins)} hash{'es' * (len(pins) != 1)}"

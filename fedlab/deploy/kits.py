@@ -77,6 +77,7 @@ class SiteSettings(_Settings):
     columns: list[str] | None = None
     never: list[str] | None = None
     person: str | None = None
+    approval: Literal["auto", "manual"] = "auto"
     code: list[CodeHash] | None = None
     modules: list[str] = []
     models: list[str] = []
@@ -85,6 +86,7 @@ class SiteSettings(_Settings):
     secret_file: str | None = None
     min_anchors: int | None = Field(None, ge=0)
     max_epsilon: float | None = Field(None, gt=0, allow_inf_nan=False)
+    epsilon_scope: Literal["run", "total"] = "run"
     max_delta: float | None = Field(None, gt=0, lt=1)
     privacy: str | None = None
     share_scores: bool | None = None
@@ -262,10 +264,14 @@ class SiteKit(Kit):
 
     def node_config(self, data: Path) -> dict[str, Any]:
         settings = self.settings
-        apart = {"server", "code", "model_folders", *Adaptation.model_fields}
-        given = settings.model_dump(exclude=apart, exclude_none=True)
+        apart = {"server", "code", "model_folders", "approval", "epsilon_scope"}
+        given = settings.model_dump(exclude={*apart, *Adaptation.model_fields}, exclude_none=True)
         if rules := settings.adaptation():
             given |= {NODE_KEY: rules.model_dump_json(), **settings.column_rules(rules)}
+        if settings.epsilon_scope == "total":
+            if settings.max_epsilon is None:
+                raise InputError(f'{self.path}/site.toml: epsilon_scope="total" needs max_epsilon.')
+            given["ledger"] = str(self.path / "ledger.json")  # not in state, which may be wiped
         for key in given.keys() & {"attributes", "secret_file"}:
             given[key] = str(self.path / Path(given[key]).expanduser())
         folders = settings.model_folders.items()

@@ -59,6 +59,8 @@ def run_node(kit: SiteKit, given_data: Path | None, stock: bool = False) -> None
     kit.peers()
     if stock and kit.settings.code is not None:
         raise InputError("Flower's executor cannot hold a site to its pinned code.")
+    if stock and kit.settings.approval == "manual":
+        raise InputError("Flower's executor cannot wait for a site's approval.")
 
     def node(service: Service) -> None:
         if stock:
@@ -68,7 +70,9 @@ def run_node(kit: SiteKit, given_data: Path | None, stock: bool = False) -> None
 
     with kit.locked("running", wait=False):
         say(f"Site {kit.settings.name} serves {data} to {kit.server}.")
-        if kit.settings.code is None:
+        if kit.settings.approval == "manual":
+            say("Each run waits for `fedlab deploy approve` here.")
+        elif kit.settings.code is None:
             say("It runs any code that the server's operator submits. To pin it, see site.toml.")
         supervise([Service(node, kit.path, _environment(kit))])
 

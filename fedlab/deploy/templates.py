@@ -56,6 +56,9 @@ small_updates = true
 # The values of a column with more levels than this leave only if `columns` lists it.
 max_levels = {MAX_LEVELS}
 
+# With "manual", each run waits for `fedlab deploy pending` and `approve` here. See docs/sites.md.
+# approval = "auto"
+
 # Run only code with one of these hashes, which `fedlab deploy hash` prints.
 # Without this key, the site runs whatever the server's operator submits.
 # code = []
@@ -71,6 +74,8 @@ models = []
 # Refuse a run that may spend more than this ε, at max_delta. See docs/privacy.md.
 # max_epsilon = 8.0
 # max_delta = 1e-5
+# With "total", max_epsilon holds for all runs together, which ledger.json adds up.
+# epsilon_scope = "run"
 # The mechanisms that count. Add central only if you trust the server to add the noise.
 # privacy = "local,dp-sgd,dicesgd"
 # With max_epsilon the site keeps its scores, which carry no noise, unless this is true.

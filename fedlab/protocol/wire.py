@@ -13,12 +13,14 @@ from .updates import Metrics, Reply, Shapes
 DESCRIBE = "query.describe"
 PREPARE = "query.prepare"
 EXCHANGE = "train.exchange"
+DELIVER = "query.deliver"
 
 # Flower's own error codes are small numbers.
 BAD_INPUT = 1002
 NODE_FAILED = 1001
 LOST_STATE = 1003
 DISK_FULL = 1004
+PENDING = 1005  # a person at the site has yet to approve the run
 
 _SERVER_NODE_ID = 1
 

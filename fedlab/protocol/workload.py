@@ -46,6 +46,7 @@ class Experiment(Plugin):
         "checkpoint_seconds",
         "state_memory_mb",
         "deadline_seconds",
+        "wait_for_sites_seconds",
         "quorum",
         "tensorboard",
         "tracker",
@@ -69,6 +70,9 @@ class Experiment(Plugin):
     """Client state past this much memory spills to disk."""
     deadline_seconds: float | None = Field(None, gt=0)
     """On real machines: a client that takes longer to answer is dropped from that round."""
+    wait_for_sites_seconds: float | None = Field(None, gt=0)
+    """On real machines: how long a run waits for its sites. By default 5 minutes for them to
+    connect, and a day for their approval."""
     quorum: int | None = Field(None, ge=1)
     """With fewer valid clients in a round the run stops, resumable. By default, 1."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -227,6 +231,14 @@ class ServerHalf(ABC, Generic[E]):
     """If `finish` scores the model anew: that reply, so that the run can say who counted."""
     runs_training: ClassVar[bool] = False
     """Whether its rounds are fedlab's own rounds of training, which a clock can time."""
+    files_for_sites: ClassVar[tuple[str, ...]] = (
+        "model.safetensors",
+        "base.safetensors",
+        "schema.json",
+        "policy.json",
+    )
+    """Those files of a finished run that every real site receives, if they exist. Each must be
+    JSON or safetensors, and hold nothing of a single site."""
 
     def __init__(self, experiment: E) -> None:
         self.experiment = experiment

@@ -94,7 +94,7 @@ def load(folder: str | PathLike[str]) -> Results:
     times = {line["round"]: line["elapsed_s"] for line in run.read_times()}
     metrics, history = summary.get("metrics", {}), run.read_metrics()
     for path, lines in ((run.metrics, history), (run.times, times)):
-        if status == "finished" and len(lines) < summary["rounds"]:
+        if status == "finished" and "site" not in summary and len(lines) < summary["rounds"]:
             logger.warning("%s has only %d of %d rounds.", path, len(lines), summary["rounds"])
     first = run.read_round_zero().get("scores", {})
     return Results(

@@ -77,6 +77,7 @@ class Trained(TrainedModel):
     def client_named(self, name: str | int | None) -> int | None:
         """A client by its name or its number. None stands for the global model."""
         names, population = self.schema.client_names, self.experiment.population
+        name = self.own_client if name is None else name
         if name is None and self.network.shared != self.network.names:
             raise InputError(
                 "each client of this run has its own model. "

@@ -17,6 +17,9 @@ from fedlab.protocol.engine import LostState
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.protocol.updates import shapes_of
 
+PERSONAL_FILE = "personal.safetensors"
+"""In the results that a real site receives: the part of the model that is its own."""
+
 
 class TrainedModel:
     def __init__(self, run: RunFolder, experiment: LearningExperiment) -> None:
@@ -27,6 +30,9 @@ class TrainedModel:
         self.run, self._shared = run, run.read_model()
         with reading(run.path / SCHEMA_FILE):
             self.schema = Schema.load(run.path)
+        self.own_client: int | None = None
+        if (run.path / PERSONAL_FILE).exists():
+            self.own_client = run.read_summary().get("site", {}).get("client")
         self._base: dict[str, Tensor] = {}
         if experiment.adapter and (run.path / BASE_FILE).exists():
             self._base = {BASE + n: t for n, t in run.read_model(run.path / BASE_FILE).items()}
@@ -52,6 +58,8 @@ class TrainedModel:
 
     def state_of(self, client: int) -> Tree:
         """What this client remembered in the round of the saved model, or None."""
+        if client == self.own_client:
+            return {"model": self.run.read_model(self.run.path / PERSONAL_FILE)}
         if client not in self._last.versions:
             return None
         with closing(DiskStore(self.run.checkpoints)) as store:

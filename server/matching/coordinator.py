@@ -43,6 +43,8 @@ class Relay:
 
 
 class MatchingServer(ServerHalf[MatchingExperiment]):
+    files_for_sites = ()  # the model is about each pair, and a site has its matches already
+
     def agree(self, descriptions: list[Tree]) -> Tree:
         described = {party: own for shard in descriptions for party, own in shard.items()}
         parties = [described[party] for party in range(self.experiment.population)]

@@ -165,6 +165,8 @@ class Local(ClientPrivacy):
     It sends clip(u_i, C) + N(0, z²C²). Any two uploads are at most 2C apart, and ε counts that.
     """
 
+    noise_at_client = True
+
     def mechanism(self, experiment: LearningExperiment) -> tuple[float, float, int]:
         return 2.0, 1.0, 1
 

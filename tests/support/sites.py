@@ -8,12 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
 from kit import last_checkpoint, variables
 
 import fedlab
 from fedlab.clients.app import Hosts, client_app
 from fedlab.clients.store import DiskStore
 from fedlab.deploy import membership
+from fedlab.deploy.delivery import receiving
 from fedlab.deploy.fitting import on_sites
 from fedlab.deploy.kits import Address, ServerKit, SiteKit
 from fedlab.protocol import wire
@@ -83,6 +85,7 @@ class Sites:
         self.apps = {name: client_app(Hosts()) for name in NAMES}
         self.sessions, self.offline, self.faults = dict.fromkeys(NAMES, "0"), set(), {}
         self.requests, self.replies, self.configs = defaultdict(list), defaultdict(list), {}
+        self.deliveries = defaultdict(list)
         self._waiting, self._keys, self._runs = {}, count(), count()
 
     def configure(self, name, **settings):
@@ -106,10 +109,16 @@ class Sites:
         return fedlab.load(self.out)
 
     def answer(self, name, request):
-        config = self.kits[name].node_config(self.data / f"{name}.csv") | self.configs.get(name, {})
-        reply = self.apps[name](request, self._context(request.metadata.dst_node_id, config))
+        reply = self.apps[name](request, self._context_at(name, request))
         self.replies[name].append(reply)
         return reply
+
+    def deliver(self, name, request):
+        return receiving(ClientApp())(request, self._context_at(name, request))
+
+    def _context_at(self, name, request):
+        config = self.kits[name].node_config(self.data / f"{name}.csv") | self.configs.get(name, {})
+        return self._context(request.metadata.dst_node_id, config)
 
     def restart(self, name):
         self.apps[name], self.sessions[name] = client_app(Hosts()), f"{next(self._keys)}"
@@ -132,6 +141,10 @@ class Sites:
     def _push(self, request):
         key = request.metadata.__dict__["_message_id"] = f"m{next(self._keys)}"
         name = NAMES[request.metadata.dst_node_id - 10]
+        if request.metadata.message_type == wire.DELIVER:  # kept apart from the run's exchanges
+            self.deliveries[name].append(request)
+            self._waiting[key] = [self.deliver(name, request)]
+            return [key]
         self.requests[name].append(request)
         exchange = (wire.read(request)["body"] or {}).get("exchange")
         fault = self.faults.pop((name, exchange), lambda *given: [Sites.answer(*given)])

@@ -101,7 +101,7 @@ class TextFile(TextSource, File):
                 f"{table.source} has no column to predict. For a language model, set "
                 "data.task=causal-lm."
             )
-        guess = Shareable(f"Predicting '{others[-1]}'. Set data.label for another.")
+        guess = Shareable(f"Predicting '{others[-1]}', as a guess. Set data.label for another.")
         table.notes, table.label_is_guess = [*table.notes, guess], True
         return others[-1:]
 
