@@ -68,8 +68,8 @@ def sites(tmp_path, monkeypatch):
     """Three real sites in this process, with a server that waits only briefly."""
     from sites import Sites
 
-    from fedlab.server import sites as network
     from fedlab.server import roll_call, transport
+    from fedlab.server import sites as network
 
     monkeypatch.setattr(transport, "POLL_S", 0.002)
     monkeypatch.setattr(network, "POLL_S", 0.002)

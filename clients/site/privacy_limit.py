@@ -1,4 +1,4 @@
-"""The ε that a real site allows each run to spend, or all runs together, from its node's configuration."""
+"""The ε that a real site allows each run to spend, or all runs together."""
 
 from collections.abc import Mapping
 from pathlib import Path

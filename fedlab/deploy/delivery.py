@@ -82,13 +82,14 @@ def _keep(
     delivery: _Delivery, settings: dict[str, Any], own: Mapping[str, Any], folder: Path
 ) -> None:
     """A run folder that `fedlab predict` opens. Earlier results stay until it is whole."""
+    with only_allowed_code(own):
+        confined_experiment(settings, folder)  # `predict` will call whatever the settings name
     new = RunFolder(folder / f".{RESULTS}.partial")
     shutil.rmtree(new.path, ignore_errors=True)
     new.path.mkdir(mode=0o700)
     for name, content in delivery.files.items():
         write_atomically(new.path / name, content)
     with only_allowed_code(own):
-        confined_experiment(settings, folder)  # `predict` will call whatever the settings name
         local = _localized(settings, new.path, json.loads(own.get("models", "{}")))
     write_atomically(new.config, tomli_w.dumps(local).encode())
     if delivery.version:

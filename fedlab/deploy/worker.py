@@ -104,11 +104,8 @@ class Worker:
             return
         is_known = (self._kit.state / "runs" / request.run).exists()
         verb = "goes on" if kind != wire.DESCRIBE else "resumes" if is_known else "starts"
-        terms = request.terms
-        workload = quoted(terms.settings.get("workload"))
-        say(
-            f"Run {short(request.run)} {verb}: {workload}, among {one_line(', '.join(terms.sites))}."
-        )
+        workload, sites = request.terms.settings.get("workload"), ", ".join(request.terms.sites)
+        say(f"Run {short(request.run)} {verb}: {quoted(workload)}, among {one_line(sites)}.")
 
     def _load(self, files: bundle.Files) -> ClientApp:
         folder = self._kit.state / "bundle"

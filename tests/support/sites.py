@@ -147,7 +147,7 @@ class Sites:
             return [key]
         self.requests[name].append(request)
         exchange = (wire.read(request)["body"] or {}).get("exchange")
-        fault = self.faults.pop((name, exchange), lambda *given: [Sites.answer(*given)])
+        fault = self.faults.pop((name, exchange), lambda *given: [type(self).answer(*given)])
         self._waiting[key] = fault(self, name, request)
         return key
 

@@ -1,6 +1,7 @@
 import pytest
 from machines import machines
 from sites import NAMES, write_tables
+from workers import WorkedSites
 
 
 @pytest.fixture(scope="module")
@@ -15,3 +16,9 @@ def federation(tmp_path_factory, tables):
     with machines(tmp_path_factory.mktemp("hosts"), data) as federation:
         federation.wait_for_the_server()
         yield federation
+
+
+@pytest.fixture
+def worked(sites):
+    """Like `sites`, behind their workers."""
+    return WorkedSites(sites.folder)
