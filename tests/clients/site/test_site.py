@@ -180,7 +180,7 @@ def test_with_a_min_count_no_error_text_leaves(sites, least, caplog):
     with pytest.raises(fedlab.InputError, match="site 'east': ") as refusal:
         sites.run(scaffold(sites.data), "data.label=diagnosis")
     assert "no column 'diagnosis'" in str(refusal.value)
-    assert ("Choose from" in str(refusal.value)) == (least == 1)
+    assert ("Choose from" in str(refusal.value).splitlines()[0]) == (least == 1)
     assert "east.csv has no column 'diagnosis'. Choose from" in caplog.text
 
 

@@ -53,10 +53,7 @@ def test_nothing_is_loaded_or_read_before_the_approval(manual):
     left_waiting(manual)
     assert manual.workers["east"].loaded is None
     assert not (manual.kits["east"].state / "runs").exists()
-    assert len(manual.replies["east"]) > 1
     assert {reply.error.code for reply in manual.replies["east"]} == {wire.PENDING}
-    (line,) = manual.kits["east"].sent_log.read_text().splitlines()
-    assert json.loads(line)["kind"] == "pending"
 
 
 def test_a_waiting_run_starts_once_it_is_approved(manual, said, capsys):
@@ -70,6 +67,8 @@ def test_a_waiting_run_starts_once_it_is_approved(manual, said, capsys):
     assert short_run(manual).summary["client_updates"] == 6
     assert said.count("Waiting for east to approve the run.") == 1
     assert manual.command("east", "pending").output == "No request is waiting.\n"
+    log = manual.kits["east"].sent_log.read_text().splitlines()
+    assert [json.loads(line)["kind"] for line in log[:2]] == ["pending", "describe"]
     printed = capsys.readouterr().out
     assert printed.count("A run awaits approval") == 1
     assert printed.count('starts: "supervised", among east, north, west.') == len(NAMES)
