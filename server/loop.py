@@ -119,12 +119,11 @@ class Loop:
         finally:
             with suppress(*([] if status == "finished" else [OSError])):
                 self._summarize(status, reason)
-                if status == "finished":
-                    self._nodes.deliver(self._half, self._now, self._latest)
-                elif status == "failed":
-                    self._nodes.end(self._now.round)
                 for observer in self._job.observers:
                     observer.on_end(self._folder.path)
+            if status == "failed":
+                self._nodes.end(self._now.round)
+        self._nodes.deliver(self._half, self._now, self._latest)
 
     def _write_round_zero(self) -> None:
         """Nothing of this federation is committed, so the rounds go as they would without it."""

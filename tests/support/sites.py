@@ -144,7 +144,7 @@ class Sites:
         if request.metadata.message_type == wire.DELIVER:  # kept apart from the run's exchanges
             self.deliveries[name].append(request)
             self._waiting[key] = [self.deliver(name, request)]
-            return [key]
+            return key
         self.requests[name].append(request)
         exchange = (wire.read(request)["body"] or {}).get("exchange")
         fault = self.faults.pop((name, exchange), lambda *given: [type(self).answer(*given)])
