@@ -4,10 +4,11 @@ import hashlib
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
+from scipy.stats import rankdata
 
 from fedlab.core import InputError, suggest
 
@@ -16,7 +17,9 @@ from .rows import Row, header_place, is_total, lines_text, number, read_rows, wh
 
 MAX_WIDTH = 64
 """More encoded columns than this are projected down, as the metric costs their cube."""
-_CODE_WIDTH = 16
+MAX_COUNT_WIDTH = 128
+"""More columns of counts than this are added onto the first ones."""
+_CODE_WIDTH, _BUCKETS, _BINS = 16, 64, 16
 _MISSING = re.compile(r"|n/?a|nan|null|\?|-?inf(inity)?|#(n/a|\S+[!?])")
 _KEY_TITLES = ("node", "id", "name", "node_id")
 _POINT = re.compile(r"[-+]?(\d{1,3}([, ']\d{3})+|\d+|(?=\.\d))(\.\d*)?(e-\d+|e\+?\d\d?)?")
@@ -110,6 +113,56 @@ def encode(graph: Graph, numeric: Mapping[str, bool]) -> np.ndarray:
     return encoded
 
 
+def count_columns(graph: Graph, numeric: Mapping[str, bool]) -> list[str]:
+    """Numbers that are never negative and mostly 0, such as word counts or a one-hot code."""
+    found = []
+    for title in filter(numeric.get, numeric):
+        amounts = np.array([*(_amounts(title, graph.attributes[title]) or {}).values()])
+        if (amounts >= 0).all() and np.count_nonzero(amounts) <= len(graph.names) / 2:
+            found.append(title)
+    return found
+
+
+def count_table(graph: Graph, numeric: Mapping[str, bool], counts: Collection[str]) -> np.ndarray:
+    """X, which is never negative. A missing value adds nothing.
+
+    Counts stay as they are, and a category is hashed into buckets. Any other amount is half its
+    rank within the graph, in bins, and half its exact value, as a category.
+    """
+    table, used = np.zeros((len(graph.names), MAX_COUNT_WIDTH)), 0
+    for title, is_numeric in sorted(numeric.items()):
+        if not is_numeric:
+            part = _buckets(title, [graph.attributes[title].get(name) for name in graph.names])
+        else:
+            known = _amounts(title, graph.attributes[title]) or {}
+            amounts = np.array([known.get(name, np.nan) for name in graph.names])
+            if title in counts:
+                part = np.clip(np.nan_to_num(amounts), 0, 1e30)[:, None]
+            else:
+                cells = [repr(known[name]) if name in known else None for name in graph.names]
+                part = np.hstack([_rank_bins(amounts), _buckets(title, cells)]) / 2
+        table[:, (used + np.arange(part.shape[1])) % MAX_COUNT_WIDTH] += part
+        used += part.shape[1]
+    return table[:, :used]
+
+
+def _buckets(title: str, cells: list[str | None]) -> np.ndarray:
+    """Half in each of two buckets, since two values seldom share both."""
+    found = np.zeros((len(cells), _BUCKETS))
+    for row, cell in enumerate(cells):
+        if cell:
+            for byte in _digest(f"{title}={_category(cell)}", 2):
+                found[row, byte % _BUCKETS] += 0.5
+    return found
+
+
+def _rank_bins(amounts: np.ndarray) -> np.ndarray:
+    """Each rank is split between its two nearest bins."""
+    ranks = (rankdata(amounts, nan_policy="omit") - 0.5) / max(np.sum(~np.isnan(amounts)), 1)
+    distances = np.abs(ranks[:, None] * (_BINS - 1) - np.arange(_BINS))
+    return np.nan_to_num(np.maximum(1 - distances, 0))
+
+
 def _column(body: list[Row], place: int) -> list[str]:
     return whole_names(["".join(cells[place : place + 1]) for _, cells in body])
 
@@ -152,5 +205,9 @@ def _category(cell: str) -> str:
 
 
 def _signs(text: str, width: int) -> np.ndarray:
-    digest = hashlib.shake_256(text.encode(errors="replace")).digest(width // 8)
-    return (np.unpackbits(np.frombuffer(digest, np.uint8)) * 2.0 - 1) / math.sqrt(width)
+    bits = np.unpackbits(np.frombuffer(_digest(text, width // 8), np.uint8))
+    return (bits * 2.0 - 1) / math.sqrt(width)
+
+
+def _digest(text: str, size: int) -> bytes:
+    return hashlib.shake_256(text.encode(errors="replace")).digest(size)

@@ -42,4 +42,4 @@ def _guess(adjacency: csr_array, score: Score, rng: np.random.Generator) -> floa
     right = np.asarray(adjacency[rows, columns]) > 0
     overall = np.argsort(-found.scores[rows, places], kind="stable")[: adjacency.nnz]
     by_node = others.cumsum(1)[rows, places] <= np.diff(adjacency.indptr)[rows]
-    return int(max(right[overall].sum(), right[by_node].sum())) / adjacency.nnz
+    return int(max(right[overall].sum(), right[by_node].sum())) / max(adjacency.nnz, 1)

@@ -1,17 +1,15 @@
-"""The client half of graph matching. A party's state is its seed, the secret and its step sizes."""
+"""What a party does in every mode: it reads its graph, agrees keys, and writes its matches."""
 
 from pathlib import Path
 
 import numpy as np
-from scipy.special import ndtri
 
-from fedlab.base.compiled import blas_threads
-from fedlab.core import Client, ClientHalf, InputError, Node, Tree, Update, step
-from fedlab.workloads.matching.experiment import MatchingExperiment, stem
+from fedlab.core import Client, ClientHalf, InputError, Node, SiteRule, Tree, Update, step
+from fedlab.workloads.matching.experiment import Matching, MatchingExperiment, stem
 
 from ..site.keys import Channel, Credentials, derive, keystream, private_seed, read_secret
-from .attributes import encode, numeric_columns
-from .features import compile_features, orbit_counts, propagate, sketch
+from .attributes import count_columns, numeric_columns
+from .features import compile_features, orbit_counts
 from .graph import Graph
 from .output import CANDIDATES_FILE, MATCHES_FILE, write_table
 from .scoring import read_truth
@@ -27,47 +25,47 @@ def shuffle(seed: bytes, nodes: int) -> np.ndarray:
     return np.argsort(draws, kind="stable")
 
 
-def normal(key: bytes, rows: int, columns: int) -> np.ndarray:
-    """Unlike NumPy's generators, the same on every machine and version, and not predictable."""
-    draws = np.frombuffer(keystream(key, 4 * rows * columns), "<u4")
-    return ndtri((draws + 0.5) / 2**32).reshape(rows, columns)
+def simulated_credentials(settings: Matching) -> Credentials:
+    file = settings.secret_file
+    return Credentials(shared=read_secret(Path(file)) if file else b"")
 
 
-def mask(secret: bytes, width: int) -> np.ndarray:
-    """K, a uniformly random orthogonal matrix."""
-    q, r = np.linalg.qr(normal(derive(secret, "mask"), width, width))
-    return q * np.sign(np.diag(r))
-
-
-class Parties(ClientHalf[MatchingExperiment]):
+class Party(ClientHalf[MatchingExperiment]):
     def __init__(self, experiment: MatchingExperiment, node: Node) -> None:
         super().__init__(experiment, node)
         self._settings = experiment.matching
         self._graphs: dict[int, tuple[Graph, bytes]] = {}
         floors = int(node.config.get("min-anchors", 0)), node.disclosure.min_count
         self._min_anchors = max(MIN_ANCHORS, *floors)
+        self._insists = bool(node.config.get("secure-matching"))
 
     def describe(self, shard: range) -> Tree:
         self._credentials()  # so that a wrong key file is refused before the run
-        described = {}
+        mode, described = self._settings.mode, {}
+        if self._insists and mode not in ("auto", "secure"):
+            raise SiteRule(f"it matches graphs in the secure mode only, and not in `{mode}`.")
         for party in shard:
             graph, digest = self._load(party)
+            numeric = numeric_columns(graph.attributes, self._settings.categorical)
             described[party] = {
                 "name": None if self.node.simulated else self.node.config.get("name"),
                 "nodes": len(graph.names),
-                "numeric": numeric_columns(graph.attributes, self._settings.categorical),
+                "numeric": numeric,
+                "counts": count_columns(graph, numeric),
+                "insists": self._insists,
                 "min_anchors": self._min_anchors,
                 # A real site checks its own file: a digest would let the server test guesses.
                 "digest": digest if self.node.simulated else None,
             }
         if self.node.simulated:
-            compile_features(self._settings)
+            if mode != "secure":
+                compile_features(self._settings)
             if self._settings.truth and 0 in shard:
                 self._remark_on_truth(Path(self._settings.truth))
         return described
 
     def prepare(self, agreed: Tree) -> None:
-        self._numeric = agreed["numeric"]
+        self._agreed = agreed
 
     @step
     def announce(self, client: Client) -> Update:
@@ -78,47 +76,6 @@ class Parties(ClientHalf[MatchingExperiment]):
     @step
     def offer(self, client: Client) -> Update:
         return Update({"boxes": self._channel(client).offer_secret(self._announced(client))})
-
-    @step
-    def features(self, client: Client) -> Update:
-        secret = self._channel(client).join_secret(self._announced(client), client.own)
-        client.state = client.state | {"secret": secret, "memory": {}}
-        graph, order = self._open(client)
-        rng = np.random.default_rng(list(derive(client.state["seed"], "sampler")))
-        with blas_threads(self.experiment.threads):
-            counts = orbit_counts(graph.adjacency, self._settings, rng)
-            z = np.hstack([np.log1p(counts), encode(graph, self._numeric)])
-            h = propagate(graph.adjacency, z)
-            return Update({"features": h[order] @ mask(secret, h.shape[1])})
-
-    @step
-    def propose(self, client: Client) -> Update:
-        """A step of the trust region, for the metric that this party shares with each peer."""
-        proposals, memory = {}, dict(client.state["memory"])
-        with blas_threads(self.experiment.threads):
-            for peer, report in client.own.items():
-                proposal = self.experiment.trust_region.propose(report, memory.get(peer))
-                proposals[peer], memory[peer] = proposal
-        client.state = client.state | {"memory": memory}
-        return Update(proposals)
-
-    @step
-    def refine(self, client: Client) -> Update:
-        """A sketch for each peer. An anchor's id is its place in the list of rows."""
-        if self._settings.mode != "refined":
-            raise InputError("the server asked for a sketch, but the mode is `features`.")
-        (graph, order), sketches = self._open(client), {}
-        for peer, rows in client.own.items():
-            if len(np.unique(order[rows])) < max(len(rows), self._min_anchors):
-                raise InputError(
-                    f"client {client.id} refuses to sketch fewer than {self._min_anchors} "
-                    f"anchors, or one twice: that would show their neighbours."
-                )
-            pair = sorted((client.id, peer))
-            key = derive(client.state["secret"], "codes", client.round, *pair)
-            codes = normal(key, len(rows), self._settings.sketch_width)
-            sketches[peer] = sketch(graph.adjacency, order[rows], codes)[order]
-        return Update(sketches)
 
     @step
     def deliver(self, client: Client) -> Update:
@@ -167,20 +124,36 @@ class Parties(ClientHalf[MatchingExperiment]):
         for text in notes:
             self.node.note(f"{path.name}: {text}")
 
+    def _require_mode(self, secure: bool) -> None:
+        """The server settles only what the experiment and the site have left open."""
+        mode = self._settings.mode
+        settled = self._insists or (
+            ("secure" in self._agreed) if mode == "auto" else mode == "secure"
+        )
+        if secure != settled:
+            raise SiteRule("the server asked for a step of another mode than the run's.")
+
+    def _orbits(self, client: Client) -> np.ndarray:
+        rng = np.random.default_rng(list(derive(client.state["seed"], "sampler")))
+        return orbit_counts(self._graph(client).adjacency, self._settings, rng)
+
     def _open(self, client: Client) -> tuple[Graph, np.ndarray]:
+        graph = self._graph(client)
+        return graph, shuffle(client.state["seed"], len(graph.names))
+
+    def _graph(self, client: Client) -> Graph:
         graph, digest = self._load(client.id)
         if derive(client.state["seed"] + digest, "graph") != client.state["digest"]:
             raise InputError(
                 f"the graph of client {client.id} has changed since the run began. "
                 f"Put it back, or start a new run."
             )
-        return graph, shuffle(client.state["seed"], len(graph.names))
+        return graph
 
     def _credentials(self) -> Credentials:
         if not self.node.simulated:
             return Credentials.of_site(self.node.config, self.experiment.population)
-        file = self._settings.secret_file
-        return Credentials(shared=read_secret(Path(file)) if file else b"")
+        return simulated_credentials(self._settings)
 
     def _channel(self, client: Client) -> Channel:
         return Channel(client.id, client.state["seed"], self._credentials())

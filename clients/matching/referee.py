@@ -16,7 +16,8 @@ from ..site.keys import private_seed
 from .audit import edge_chance, edge_recovery
 from .output import CANDIDATES_FILE, MATCHES_FILE, write_table
 from .party import shuffle
-from .scoring import ABSENT, UNKNOWN, ranks, read_truth
+from .scoring import ABSENT, UNKNOWN, are_among, ranks, read_truth
+from .secure.replay import Replay
 from .sources import generated_names, simulated_graph
 
 
@@ -26,15 +27,18 @@ class MatchingReferee(Referee[MatchingExperiment]):
     def __init__(self, experiment: MatchingExperiment) -> None:
         super().__init__(experiment)
         self._settings = settings = experiment.matching
-        self._names, self._adjacency, self._order = [], [], []
+        self._names, self._adjacency, self._order, seeds = [], [], [], []
         for party in range(self.experiment.population):
             graph = simulated_graph(experiment, party, lambda text: None)
-            seed = private_seed(Node({}, simulated=True), experiment.seed, party)
-            order = shuffle(seed, len(graph.names))
+            seeds.append(private_seed(Node({}, simulated=True), experiment.seed, party))
+            order = shuffle(seeds[-1], len(graph.names))
             self._order.append(order)
             self._names.append([graph.names[node] for node in order])
             self._adjacency.append(graph.adjacency[order][:, order].sorted_indices())
         rows_of = [{name: row for row, name in enumerate(names)} for names in self._names]
+        self._replay = None
+        if settings.mode == "secure":
+            self._replay = Replay(experiment, seeds, [len(names) for names in self._names])
         self._truth = None
         if settings.truth:
             self._truth = read_truth(Path(settings.truth), self.experiment.labels(), rows_of)
@@ -47,19 +51,22 @@ class MatchingReferee(Referee[MatchingExperiment]):
         """Pooled over all pairs of graphs. A pair's nodes of the first rank those of the second."""
         if self._truth is None:
             return {}
-        groups, ranked, right, made = self._outcome(state).groups, [], 0, 0
-        for (a, b), pair in zip(self.experiment.pairs(), state["pairs"], strict=True):
+        ranked, right, made = [], 0, 0
+        for index, (a, b) in enumerate(self.experiment.pairs()):
             rows, columns = self._truth[(self._truth[:, [a, b]] != ABSENT).all(1)][:, [a, b]].T
-            ranked.append(ranks(Candidates(**pair["found"]), rows, columns))
-            both = groups[(groups[:, [a, b]] >= 0).all(1)]
-            partner = np.full(len(self._names[a]), ABSENT)
-            partner[both[:, a]] = both[:, b]
-            right += int(((rows >= 0) & (partner[rows] == columns)).sum())
+            if self._replay:  # a node's match is its only candidate
+                both = np.column_stack([self._replayed(state, index, party) for party in (a, b)])
+                ranked.append(np.where(are_among(rows, columns, both), 1, np.inf))
+            else:
+                ranked.append(ranks(Candidates(**state["pairs"][index]["found"]), rows, columns))
+            if "outcome" in state:
+                both = self._outcome(state).groups[:, [a, b]]
+                both = both[(both >= 0).all(1)]
+            right += int(are_among(rows, columns, both).sum())
             made += len(both)
         pooled = np.concatenate(ranked)
-        return {
-            "hits_at_1": int((pooled <= 1).sum()) / max(len(pooled), 1),
-            "hits_at_10": int((pooled <= 10).sum()) / max(len(pooled), 1),
+        depths = [1] if self._replay else [1, 10]
+        return {f"hits_at_{k}": int((pooled <= k).sum()) / max(len(pooled), 1) for k in depths} | {
             "match_accuracy": right / max(len(pooled), 1),
             "match_precision": right / max(made, 1),
         }
@@ -71,10 +78,16 @@ class MatchingReferee(Referee[MatchingExperiment]):
             titles = ["graph", "node", "candidate_graph", "candidate", "rank", "score"]
             write_table(folder / CANDIDATES_FILE, titles, self._candidates(state, labels))
         with blas_threads(self.experiment.threads):
-            metrics = self.score(state) | self._audit(state)
+            metrics = self.score(state) | (self._secure_audit if self._replay else self._audit)(
+                state
+            )
         if self._truth is not None and (unknown := int((self._truth == UNKNOWN).sum())):
             metrics["unknown_names_in_truth"] = unknown
         return metrics
+
+    def _replayed(self, state: Tree, index: int, party: int) -> np.ndarray:
+        assert self._replay
+        return np.argsort(self._order[party])[self._replay.matched(state, index, party)]
 
     def _outcome(self, state: Tree) -> Outcome:
         return Outcome(**state["outcome"]).at_least(self._settings.min_confidence)
@@ -97,6 +110,18 @@ class MatchingReferee(Referee[MatchingExperiment]):
             for row, rank, column, score in zip(*(p[order].tolist() for p in listed), strict=True):
                 node, candidate = self._names[a][row], self._names[b][column]
                 yield [labels[a], node, labels[b], candidate, rank, score]
+
+    def _secure_audit(self, state: Tree) -> Metrics:
+        assert self._replay
+        rng, audits = randomness.generator(self.experiment.seed, "audit"), []
+        for party in state["seen"]:
+            rows = np.argsort(self._order[party])
+            audits.append(
+                self._replay.audit(state, party, self._adjacency[party][rows][:, rows], rng)
+            )
+        # The most exposed party of each, or chance alone would lift the first above the second.
+        recovery, chance = np.max(audits, axis=0).tolist() if audits else (0.0, 0.0)
+        return {"edge_recovery": recovery, "edge_recovery_chance": chance}
 
     def _audit(self, state: Tree) -> Metrics:
         """Of the party that is most exposed."""

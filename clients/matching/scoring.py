@@ -80,3 +80,9 @@ def ranks(found: Candidates, rows: np.ndarray, columns: np.ndarray) -> np.ndarra
     scores = found.scores[rows]
     own = scores[np.arange(len(rows)), listed.argmax(1)]
     return np.where(listed.any(1), (scores >= own[:, None] - TIE).sum(1), np.inf)
+
+
+def are_among(rows: np.ndarray, columns: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """For each (row, column), whether it is one of `pairs`, which holds no negative number."""
+    shift = 1 << 32
+    return (columns >= 0) & np.isin(rows * shift + columns, pairs[:, 0] * shift + pairs[:, 1])

@@ -27,7 +27,12 @@ def match(
     attributes: Annotated[
         list[Path] | None, typer.Option(help="A table of node attributes; once for each graph.")
     ] = None,
-    mode: Annotated[str, typer.Option(help="refined, or features, which leaks less.")] = "refined",
+    secure: Annotated[
+        bool, typer.Option("--secure", help="Hide the graphs from the server: --mode secure.")
+    ] = False,
+    mode: Annotated[
+        str | None, typer.Option(help="refined (the default), features or secure.")
+    ] = None,
     top_k: Annotated[int, typer.Option(help="Also list each node's best K candidates.")] = 0,
     out: Out = None,
 ) -> None:
@@ -39,8 +44,10 @@ def match(
         graphs = [word for word in arguments if word not in overrides]
         if len(graphs) < 2:
             raise InputError("name at least two graphs, as in: fedlab match a.csv b.csv")
+        if secure and mode not in (None, "secure"):
+            raise InputError(f"--secure and --mode {mode} ask for different modes. Keep one.")
         matching = {"graphs": graphs, "attributes": attributes or [], "truth": truth}
-        settings = matching | {"mode": mode, "top_k": top_k}
+        settings = matching | {"mode": "secure" if secure else mode or "refined", "top_k": top_k}
         experiment = {"workload": "graph-matching", "matching": settings}
         results = runner.run(experiment, *overrides, out=out)
         say(f"Matches: {results.folder / 'matches.csv'}")

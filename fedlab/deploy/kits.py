@@ -85,6 +85,7 @@ class SiteSettings(_Settings):
     attributes: str | None = None
     secret_file: str | None = None
     min_anchors: int | None = Field(None, ge=0)
+    secure_matching: bool | None = None
     max_epsilon: float | None = Field(None, gt=0, allow_inf_nan=False)
     epsilon_scope: Literal["run", "total"] = "run"
     max_delta: float | None = Field(None, gt=0, lt=1)

@@ -82,6 +82,8 @@ models = []
 # share_scores = false
 
 # Graph matching also takes attributes and secret_file (two paths), and min_anchors.
+# Refuse its other modes, in which the server can guess many edges. See docs/secure-matching.md.
+# secure_matching = true
 
 # How this site's file becomes the table that the sites have agreed on. Keep these tables last.
 # [rename]

@@ -35,13 +35,22 @@ EXPERIMENTS = (
         "niid-bench": "clients.count=2 train.epochs=1 model.channels=[2,2]",
         "proteinssa": "teacher.rounds=1 data.proteins=24 model.width=8",
         "reject-curves": "data.rows=200",
+        "secure-matching": "matching.generate.nodes=40",
         "smooth-ece": "data.test_rows=200",
         "vertical": "train.batch_size=1000 split.generations=2",
     }
     | recipes.SMALL
 )
 """What makes an experiment small, if two rounds do not."""
-CPU_ONLY = {"dmabo", "eigengame", "graph-matching", "linucb", "trees", "vertical"}
+CPU_ONLY = {
+    "dmabo",
+    "eigengame",
+    "graph-matching",
+    "linucb",
+    "trees",
+    "secure-matching",
+    "vertical",
+}
 PRETRAINED = {"flora": "bert", "pissa": "bert", "superpos-prompt": "bert", "tinytrain": "timm"}
 
 

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from fedlab.core import Experiment, FilePath, Settings, TrustRegion, default_table
 
 from .objects import save_objects
+from .secure.plan import too_large
 
 MAX_PARTIES = 16
 MAX_NODES = 2_000_000  # the orbit counts of a star this large still fit 64 bits
@@ -36,8 +37,8 @@ class Matching(Settings):
     generate: Generated | None = None
     truth: FilePath | None = None
     """True matches, for scoring alone: a table whose header names the graphs' stems."""
-    mode: Literal["refined", "features"] = "refined"
-    """`features` skips the anchor refinement: it matches less well, and leaks less."""
+    mode: Literal["auto", "secure", "refined", "features"] = "auto"
+    """Only `secure` hides the edges. `auto` is that on real sites if it fits, or else `refined`."""
     header: bool | None = None
     """Whether the edge lists start with column names. By default it is detected."""
     attributes: list[FilePath] = Field(default_factory=list)
@@ -73,7 +74,15 @@ class Matching(Settings):
             raise ValueError("generated graphs bring their own truth. Remove `truth`.")
         if self.orbits == "exact" and self.graphlet_size == 5:
             raise ValueError('graphlets of 5 nodes cannot be counted exactly. Set orbits="auto".')
+        if self.mode == "secure" and (obstacle := self.against_secure()):
+            raise ValueError(f"{obstacle}.")
         return self
+
+    def against_secure(self) -> str | None:
+        """Which of these settings does not fit the secure mode, if one does not."""
+        if self.top_k:
+            return "the secure mode ranks no candidates, so it needs matching.top_k=0"
+        return None
 
 
 def stem(path: Path) -> str:
@@ -84,7 +93,7 @@ class MatchingExperiment(Experiment):
     """Parties find which nodes of their graphs are the same, and send no edge or name (UFGM)."""
 
     server_half = "fedlab.server.matching.coordinator:MatchingServer"
-    client_half = "fedlab.clients.matching.party:Parties"
+    client_half = "fedlab.clients.matching.half:Parties"
     referee = "fedlab.clients.matching.referee:MatchingReferee"
     headline = ("hits_at_1", "match_accuracy", "matched")
     adjustable: ClassVar[tuple[str, ...]] = (
@@ -94,7 +103,10 @@ class MatchingExperiment(Experiment):
     )
 
     rounds: int = Field(FEATURE_ROUNDS + 20, ge=1)
-    """Round 1 uploads the features, round 2 fits the metric, and each later one refines."""
+    """Round 1 uploads the features, round 2 fits the metric, and each later one refines.
+
+    The secure mode has at most 15, whatever this allows.
+    """
     matching: Matching = default_table()
     clients: Clients = default_table()
     trust_region: TrustRegion = default_table()
@@ -108,12 +120,24 @@ class MatchingExperiment(Experiment):
             )
         return self
 
+    @model_validator(mode="after")
+    def _fits_the_secure_mode(self) -> Self:
+        """Before the graphs are generated, which takes long if they are large."""
+        generate = self.matching.mode == "secure" and self.matching.generate
+        if generate and (obstacle := too_large([generate.nodes] * self.population, False)):
+            raise ValueError(f"{obstacle}. matching.mode=refined takes them, but hides less.")
+        return self
+
     @property
     def population(self) -> int:
         return len(self.matching.graphs) or self.clients.count or 2
 
     def pairs(self) -> list[tuple[int, int]]:
         return list(combinations(range(self.population), 2))
+
+    def matchings(self) -> list[tuple[int, int, int]]:
+        """Each pair of parties, with the number of its repeat."""
+        return [(a, b, 0) for a, b in self.pairs()]
 
     def labels(self) -> list[str]:
         """A distinct name for each graph: its file's stem, with its folder if two stems agree."""

@@ -102,7 +102,7 @@ def test_each_site_gets_its_own_names_and_a_shared_id(sites):
 
 
 def test_secrets_and_shuffles_are_not_seeded(tmp_path):
-    runs = [Sites(tmp_path, "rounds=1") for _ in range(2)]
+    runs = [Sites(tmp_path, "rounds=1", "matching.mode=refined") for _ in range(2)]
     for sites in runs:
         sites.run()
     assert runs[0].states[0]["secret"] != runs[1].states[0]["secret"]

@@ -30,6 +30,7 @@ TWO = "clients={count=2, per_round=2}"
 BATCH_NORM = {"model": {"name": "resnet", "width": 2, "blocks": [1], "norm": "batch"}}
 
 SLOW = {"fedpop", "graph-matching", "meta-stackelberg", "vertical", "tinytrain", "mplug-video"}
+SLOW |= {"secure-matching"}
 
 MODELS = {
     "cnn": (TABLE, "data.features=64", "model={channels=[2, 2], hidden=[4]}"),

@@ -1,0 +1,1 @@
+"""A holder's side of the secure mode. docs/secure-matching.md numbers the steps."""

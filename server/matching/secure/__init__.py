@@ -1,0 +1,1 @@
+"""The server's side of the secure mode. docs/secure-matching.md numbers the steps."""

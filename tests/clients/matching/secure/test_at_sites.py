@@ -1,0 +1,96 @@
+"""The secure mode among three real sites in this process, each with a min-count of 5."""
+
+import networkx as nx
+import numpy as np
+import pytest
+from graphs import is_true, noisy_copy, random_graph, read_table
+from sites import NAMES
+
+import fedlab
+from fedlab.protocol import wire
+from fedlab.server.matching.secure import rounds
+from fedlab.workloads.matching.secure import plan
+
+EXPERIMENT = {"workload": "graph-matching", "rounds": 4, "clients": {"count": 3}}
+
+
+@pytest.fixture
+def holders(sites):
+    for name in NAMES:
+        graph = noisy_copy(random_graph(60), name, noise=0.01)
+        nx.write_edgelist(graph, sites.data / f"{name}.csv", data=False)
+        sites.configure(name, min_count=5)
+    return sites
+
+
+def joined(sites):
+    """The rows that the sites get when they put their latest files together."""
+    tables = []
+    for name, kit in sites.kits.items():
+        path = max(kit.state.glob("runs/*/matches.csv"), key=lambda path: path.stat().st_mtime_ns)
+        tables.append({row["match_id"]: row[name] for row in read_table(path)})
+    return [[own.get(key, "") for own in tables] for key in tables[0] if key]
+
+
+def calls(sites, name, step=None):
+    bodies = (wire.read(request)["body"] or {} for request in sites.requests[name])
+    return [c for body in bodies for c in body.get("calls", ()) if step in (None, c["step"])]
+
+
+def test_it_is_the_default_and_nothing_in_it_is_seeded(holders):
+    results = holders.run(EXPERIMENT)
+    assert results.summary["data"]["facts"]["Mode"].startswith("secure")
+    assert sum(is_true(*row) for row in joined(holders)) > 48
+    assert not {"features", "refine"} & {call["step"] for call in calls(holders, "east")}
+    stored = list(results.folder.rglob("*.ckpt"))
+    assert stored and max(path.stat().st_size for path in stored) < 50_000  # so, no vectors
+    first = calls(holders, "east", "compare")[0]["each"][0][0]["shares"]
+    holders.requests.clear()
+    holders.run(EXPERIMENT, "rounds=1")
+    assert first != calls(holders, "east", "compare")[0]["each"][0][0]["shares"]
+
+
+def test_a_resumed_run_has_new_masks_and_an_old_pass_number_is_refused(holders, monkeypatch):
+    def crash(sites, name, request):
+        sites.answer(name, request)
+        sites.restart(name)
+        return []
+
+    holders.faults["north", 11] = crash  # in round 2, whose first pass east has answered
+    with pytest.raises(fedlab.RunError, match="restarted"):
+        holders.run(EXPERIMENT)
+    attempt = calls(holders, "east", "scores")[-1]["each"][0][0]["header"]["number"][0]
+    with monkeypatch.context() as patch, pytest.raises(fedlab.RunError, match="already answered"):
+        patch.setattr(rounds, "time_ns", lambda: attempt)
+        holders.resume()
+    assert holders.resume().status == "finished"
+    assert sum(is_true(*row) for row in joined(holders)) > 48
+    bodies = [wire.read(reply)["body"] for reply in holders.replies["east"] if reply.has_content()]
+    answers = [body[0]["each"][0]["values"] for body in bodies if isinstance(body, list)]
+    sent = [own[0]["vectors"] for own in answers if "vectors" in own.get(0, ())]
+    whole = [own for own in sent if len(own) == 60 and own.shape[1] > 100]
+    assert len(whole) == 4  # round 2 twice, and rounds 3 and 4
+    assert np.median((whole[0] - whole[1] + 2**11) % 2**20) > 2**18
+
+
+def test_what_does_not_fit_falls_back_with_a_warning_unless_a_site_insists(holders, monkeypatch):
+    monkeypatch.setattr(plan, "MAX_NODES", 50)
+    notes = holders.run(EXPERIMENT, "rounds=1").summary["notes"]
+    assert any("can guess many edges" in note and "up to 50 nodes" in note for note in notes)
+    holders.configure("west", secure_matching="true")
+    with pytest.raises(fedlab.InputError, match=r"west matches graphs in the secure mode only"):
+        holders.run(EXPERIMENT)
+    with pytest.raises(fedlab.InputError, match=r"'west'.*secure mode only, and not in `refined`"):
+        holders.run(EXPERIMENT, "matching.mode=refined")
+
+
+@pytest.mark.parametrize("how", ["site", "experiment"])
+def test_a_site_holds_to_the_secure_mode_whatever_the_server_asks(holders, monkeypatch, how):
+    from fedlab.server.matching import coordinator, mode
+
+    monkeypatch.setattr(coordinator, "choose_mode", lambda *given: mode.Mode(False))
+    if how == "site":
+        holders.configure("east", secure_matching="true")
+    with pytest.raises(fedlab.RunError, match="a step of another mode"):
+        holders.run(EXPERIMENT, *["matching.mode=secure"] * (how == "experiment"))
+    assert holders.replies["east"][-1].has_error()
