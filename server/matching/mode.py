@@ -6,7 +6,7 @@ from fedlab.core import InputError, Tree
 from fedlab.workloads.matching.experiment import Matching
 from fedlab.workloads.matching.secure.plan import too_large
 
-_GUESSED = {"refined": "30 to 81%", "features": "16 to 45%"}
+_GUESSED = {"refined": "30 to 77%", "features": "16 to 45%"}
 """The audit's `edge_recovery` on real graphs."""
 
 

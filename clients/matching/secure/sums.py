@@ -3,6 +3,8 @@
 Shares are numbers modulo 2⁶⁴ − 1. There, NOT x is −x, and turning x left by r bits is 2ʳ x.
 """
 
+from typing import Any
+
 import numpy as np
 
 from fedlab.base.compiled import compiled
@@ -42,7 +44,7 @@ def differences(this: Pass, sums: Sums, bar: int) -> np.ndarray:
 
 
 @compiled
-def _plus(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _plus(a: Any, b: Any) -> Any:
     """For arrays or single numbers. A carry is worth 2⁶⁴, which is 1."""
     total = a + b
     return total + (total < a) * np.uint64(1)
@@ -55,7 +57,7 @@ def _add_into(target: np.ndarray, values: np.ndarray) -> None:
 
 
 @compiled
-def _total(values: np.ndarray) -> np.ndarray:
+def _total(values: np.ndarray) -> np.uint64:
     """In halves, which cannot carry, so that the processor adds many at once."""
     low = high = np.uint64(0)
     for place in range(len(values)):

@@ -84,7 +84,8 @@ class SecureRounds:
         answers = self._ask("scores", questions, relay)
         if relay.federation.simulated:
             self._keep_for_audit(headers, answers, state["seen"])
-        shares, piece = {}, 0
+        shares: dict[int, list[Tree]] = {}
+        piece = 0
         while answers:
             shares |= {index: passes[index].shares(piece, own) for index, own in answers.items()}
             piece += 1

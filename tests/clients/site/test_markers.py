@@ -133,6 +133,7 @@ CASES = [
     ("inco", labelled, "rounds=1 model.name=mlp split.sizes=[1,{hidden=[3]}]"),
     ("vertical", parties, "rounds=1 split.measure=false"),
     ("graph-matching", graphs, "rounds=2"),
+    ("graph-matching", graphs, "rounds=3 matching.mode=refined trust_region.steps=2"),
     (
         "condensation",
         images,
