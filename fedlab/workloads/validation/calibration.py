@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,8 +27,11 @@ class Calibration:
     """The predictions, what is observed at each, and the two ends of its interval."""
 
 
-def of_risks(histograms: np.ndarray, drawn: bool = True) -> Calibration:
-    """Logistic regressions of the outcome on the log-odds, from one label's two histograms."""
+def of_risks(histograms: np.ndarray, drawn: bool = True, by_tenths: bool = False) -> Calibration:
+    """Logistic regressions of the outcome on the log-odds, from one label's two histograms.
+
+    The groups are of about equal size, or `by_tenths` of probability.
+    """
     used = np.flatnonzero(histograms.any(0))
     x, counts = bin_centres(histograms.shape[1])[used], histograms[:, used].astype(np.float64)
     if not counts.sum(1).all():
@@ -40,11 +43,19 @@ def of_risks(histograms: np.ndarray, drawn: bool = True) -> Calibration:
     found = Calibration(slope, normal(shift[0], math.sqrt(variance[0, 0])))
     if drawn:
         rows = counts.sum(0)
-        for size, predicted, events in _grouped(rows, rows * expit(x), counts[1]):
+        group = (expit(x) * 10).astype(int).clip(max=9) if by_tenths else _equal_groups(rows)
+        for size, predicted, events in _totals(group, rows, rows * expit(x), counts[1]):
             seen = proportion(events, size)
             found.groups.append(_group(size, predicted / size, seen))
         found.curve = _smooth_curve(x, counts)
     return found
+
+
+def of_all_labels(histograms: np.ndarray, drawn: bool) -> Calibration:
+    """Every row counts once for each label. That is no new evidence, so the slope has no interval.
+    The probabilities of classes add up to 1, so an intercept would always be 0."""
+    found = of_risks(histograms.sum(0), drawn, by_tenths=True)
+    return replace(found, slope=Estimate(found.slope.estimate), intercept=Estimate())
 
 
 def of_numbers(tables: Mapping[str, np.ndarray], mean: float, scale: float) -> Calibration:
@@ -63,7 +74,7 @@ def of_numbers(tables: Mapping[str, np.ndarray], mean: float, scale: float) -> C
         return found
     slope, noise = py / pp, max(yy - py * py / pp, 0) / (n - 2)
     found.slope = normal(slope, math.sqrt(noise / pp))
-    for size, predicted, observed in _grouped(rows, *sums.T):
+    for size, predicted, observed in _totals(_equal_groups(rows), rows, *sums.T):
         seen = normal(mean + scale * observed / size, scale * math.sqrt(noise / size))
         found.groups.append(_group(size, mean + scale * predicted / size, seen))
     centres = sums[rows > 0, 0] / rows[rows > 0]
@@ -95,12 +106,16 @@ def _smooth_curve(x: np.ndarray, counts: np.ndarray) -> list[list[float]]:
     return expit(np.array([shown, fitted, fitted - margin, fitted + margin])).tolist()
 
 
-def _grouped(rows: np.ndarray, *sums: np.ndarray) -> np.ndarray:
-    """Whole bins in groups of about equal size. For each group, its rows and these sums."""
+def _equal_groups(rows: np.ndarray) -> np.ndarray:
+    """The group of each bin."""
     count = min(max(int(rows.sum() + 0.5) // GROUP_ROWS, 1), MAX_GROUPS)
-    group = np.minimum((rows.cumsum() - rows / 2) / rows.sum() * count, count - 1).astype(int)
+    return np.minimum((rows.cumsum() - rows / 2) / rows.sum() * count, count - 1).astype(int)
+
+
+def _totals(group: np.ndarray, rows: np.ndarray, *sums: np.ndarray) -> np.ndarray:
+    """For each group that has any: its rows, and these sums."""
     totals = np.array([np.bincount(group, own) for own in (rows, *sums)]).T
-    return totals[totals[:, 0] > 0]
+    return totals[totals[:, 0] > 0.5]
 
 
 def _group(rows: float, predicted: float, seen: Estimate) -> dict[str, float]:

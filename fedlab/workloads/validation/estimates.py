@@ -59,7 +59,8 @@ def auroc(histograms: np.ndarray) -> Estimate:
     placements = np.stack([1 - below[:, 1], below[:, 0]], 1)
     areas = (shares[:, 1] * placements[:, 1]).sum(1)
     squares = (shares * np.square(placements - areas[:, None, None])).sum(2)
-    variances = np.where(rows > 1.5, squares / np.maximum(rows - 1, 1), np.nan).sum(1)
+    # A single row shows no spread, so it gets the most that a number from 0 to 1 can have.
+    variances = np.where(rows > 1.5, squares / np.maximum(rows - 1, 1), 0.25).sum(1)
     return on_logit_scale(round(areas.mean(), 12), np.sqrt(variances).mean())
 
 

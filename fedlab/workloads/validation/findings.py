@@ -12,7 +12,7 @@ from fedlab.core import Schema
 from fedlab.core.counts import score_histograms
 from fedlab.protocol.findings import Finding, ResultTable
 
-from .calibration import Calibration, of_numbers, of_risks
+from .calibration import Calibration, of_all_labels, of_numbers, of_risks
 from .estimates import Estimate, auroc, proportion
 from .figure import calibration_findings
 
@@ -94,34 +94,33 @@ def measure(
         named = {"calibration_slope": own.slope, "calibration_intercept": own.intercept}
         return [Measured(name, estimate, *about) for name, estimate in named.items()]
 
-    if sites("scores") and len(sums["scores"]) == len(labels):
+    is_ranked = sites("scores") and _are_counts(sums["scores"], (len(labels), 2))
+    if is_ranked:
         tables = {
             name: torch.as_tensor(sums[name]) for name in ("scores", "spread") if name in sums
         }
         histograms, events = score_histograms(tables), sums["scores"][:, 1].sum(1).round()
         basis = round(float(sums["scores"][0].sum())), sites("scores")
-        calibration = of_risks(histograms.sum(0), drawn)
-        if len(labels) > 1:  # a row stands in the histogram of each label, and is no new evidence
-            calibration.slope = Estimate(calibration.slope.estimate)
-            calibration.intercept = Estimate(calibration.intercept.estimate)
-            found += [
-                Measured("auroc", auroc(histograms), *basis),
-                *calibrated(calibration, *basis),
-            ]
+        if len(labels) == 1:
+            calibration = of_risks(histograms[0], drawn)
+        else:
+            calibration = of_all_labels(histograms, drawn)
+            found.append(Measured("auroc", auroc(histograms), *basis))
+            found.append(Measured("calibration_slope", calibration.slope, *basis))
         if len(labels) == 1 or (drawn and len(labels) <= MAX_LISTED_LABELS):
             for label, own, count in zip(labels, histograms, events, strict=True):
                 about = *basis, label, int(count)
                 found.append(Measured("auroc", auroc(own[None]), *about))
                 found += calibrated(of_risks(own, False) if labels[1:] else calibration, *about)
-    if rows and MEAN + "accuracy" in sums:
+    if rows and 0 <= sums.get(MEAN + "accuracy", -1) <= rows:  # not one in percent
         accuracy = proportion(float(sums[MEAN + "accuracy"]), rows)
         found.append(Measured("accuracy", accuracy, rows, round(float(sums[SITES]))))
-    if len(labels) == 1 and 0 < sites("outcomes") == sites("scores"):
+    if is_ranked and len(labels) == 1 and sites("outcomes") == sites("scores"):
         hits, alarms, misses = sums["outcomes"][:, 0].tolist()
         others, about = basis[0] - hits - misses, (*basis, labels[0], round(hits + misses))
         found.append(Measured("sensitivity", proportion(hits, hits + misses), *about))
         found.append(Measured("specificity", proportion(others - alarms, others), *about))
-    if sites("predictions"):
+    if sites("prediction_sums") and _are_counts(sums["predictions"], ()):
         scaling = [*schema.target_mean, *schema.target_scale] if schema.target_scale else [0, 1]
         calibration = of_numbers(sums, *scaling)
         basis = round(float(sums["predictions"].sum())), sites("predictions")
@@ -131,6 +130,11 @@ def measure(
         found += calibrated(calibration, *basis)
     found.sort(key=lambda one: (len(labels) > 1 and bool(one.label), [*HEADINGS].index(one.metric)))
     return found, calibration
+
+
+def _are_counts(table: np.ndarray, histograms: tuple[int, ...]) -> bool:
+    """A user's task may have another table of that name, and a site may send anything."""
+    return table.shape[:-1] == histograms and bool((table >= 0).all())
 
 
 def shown_apart(found: Estimate) -> tuple[str, str]:
@@ -155,7 +159,7 @@ def site_cells(records: Sequence[Mapping[str, Any]]) -> list[list[str]]:
         if counts_events:
             events = own.get("auroc", {}).get("events")
             line.append("" if events is None else f"{events:,}")
-        cells.append(line + [_cell(own[name]) if name in own else "withheld" for name in metrics])
+        cells.append(line + [_cell(own[name]) if name in own else "" for name in metrics])
     return cells
 
 
@@ -171,7 +175,9 @@ def _remarks(
     if ranked and ranked.events is not None:
         remarks.append(f"The event is '{labels[0]}': {ranked.events:,} of {ranked.rows:,} rows.")
     elif ranked:
-        remarks.append("Each class counts against the rest. AUROC is their mean.")
+        remarks.append("Each class counts against the rest, and AUROC is their mean.")
+        if len(labels) <= MAX_LISTED_LABELS:
+            remarks[-1] += f" {NAME}.csv has each one's AUROC, slope and intercept."
     if total.get(POOLING):
         remarks.append(
             "Sites with a min_count pool neighbouring scores, and round a count of errors below it."
