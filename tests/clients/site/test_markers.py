@@ -16,6 +16,7 @@ from tiny_models import text_experiment, tiny
 
 import fedlab
 from fedlab.base.codec import pack
+from fedlab.deploy.evaluation import settings_for
 from fedlab.plugins import registry
 from fedlab.protocol import wire
 
@@ -163,7 +164,7 @@ def markers_at_the_server(sites, error=""):
 
 
 def test_every_workload_has_a_case():
-    covered = {workload for workload, _, _ in CASES}
+    covered = {"external-validation", *(workload for workload, _, _ in CASES)}
     assert {*registry.builtins("workload")} == covered | ONLY_SIMULATED | WITHOUT_TEXT
 
 
@@ -173,6 +174,13 @@ def test_a_run_finishes_and_no_marker_leaves(kits, workload, write, changes):
     papers = [workload] if workload in ("condensation", "proteinssa") else []  # for their models
     results = kits.run(*papers, settings, *changes.split())
     assert results.status == "finished"
+    assert not markers_at_the_server(kits)
+
+
+def test_a_site_that_validates_a_model_sends_no_marker(kits):
+    trained = kits.run(labelled(kits), "rounds=1", "clients.count=2", among=["east", "north"])
+    results = kits.run(settings_for(trained.folder, ["west"]), among=["west"])
+    assert "test_auroc" in results.metrics
     assert not markers_at_the_server(kits)
 
 
