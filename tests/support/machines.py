@@ -1,4 +1,4 @@
-"""A federation of real processes: a server and three sites, each on a host of its own.
+"""A federation of real processes: a server and some sites, each on a host of its own.
 
 As root, a host is a network namespace that sees no other host's folder. Otherwise all share
 loopback and the file system.
@@ -16,31 +16,34 @@ import psutil
 import tomli_w
 from kit import FEDLAB
 from processes import call, free_port, quiet_environment, wait_until
-from sites import NAMES
 
 from fedlab.deploy import membership
 from fedlab.deploy.kits import DEFAULT_CONTROL_PORT, Address, ServerKit, SiteKit
 
-HOSTS = ("server", *NAMES)
 PATIENCE_S = 400
 
 
 @contextmanager
-def machines(folder, data, node_options=()):
-    """`data` maps each site to its file, of which the site gets the only copy that it can see."""
+def machines(folder, data, node_options=None, prepare=lambda federation: None):
+    """`data` maps each site to its file, of which the site gets the only copy that it can see.
+
+    `node_options` maps sites to more words for their nodes. `prepare` comes before any start.
+    """
+    hosts = "server", *data
     with ExitStack() as stack:
-        namespaces = stack.enter_context(_namespaces())
+        namespaces = stack.enter_context(_namespaces(hosts))
         federation = Machines(folder, stack.enter_context(quiet_environment(folder / "home")))
-        federation.build(namespaces, data, node_options)
+        federation.build(namespaces, data, node_options or {})
+        prepare(federation)
         stack.callback(federation.shut_down)
-        for host in HOSTS:
+        for host in hosts:
             federation.start(host)
         yield federation
 
 
 @contextmanager
-def _namespaces():
-    names, made = {host: f"fedlab-{os.getpid()}-{host}" for host in HOSTS}, []
+def _namespaces(hosts):
+    names, made = {host: f"fedlab-{os.getpid()}-{host}" for host in hosts}, []
 
     def ip(host, *words):
         subprocess.run(["ip", "-n", names[host], *words], check=True)
@@ -52,7 +55,7 @@ def _namespaces():
                 return
             made.append(name)
         ip("server", "link", "add", "name", "lan", "type", "bridge")
-        for number, host in enumerate(HOSTS, 1):
+        for number, host in enumerate(hosts, 1):
             if host != "server":
                 peer = "peer", "name", "lan", "netns", names[host]
                 ip("server", "link", "add", "name", f"to-{host}", "type", "veth", *peer)
@@ -72,25 +75,26 @@ class Machines:
 
     def build(self, namespaces, data, node_options):
         self.namespaces, self._node_options = namespaces, node_options
+        self.names, self.hosts = list(data), ["server", *data]
         address = Address("10.77.0.1", 8443) if namespaces else Address("127.0.0.1", free_port())
         control_port = DEFAULT_CONTROL_PORT if namespaces else free_port()
-        membership.found(self.folder / "made", address, NAMES, control_port)
-        for host in HOSTS:
+        membership.found(self.folder / "made", address, self.names, control_port)
+        for host in self.hosts:
             (self.folder / host).mkdir()
             made = "server" if host == "server" else f"sites/{host}"
             shutil.move(self.folder / "made" / made, self.folder / host / "kit")
         self.server = ServerKit(self.folder / "server/kit")
-        self.kits = {name: SiteKit(self.folder / name / "kit") for name in NAMES}
+        self.kits = {name: SiteKit(self.folder / name / "kit") for name in self.names}
         self.give(data)
 
     def give(self, data):
-        self.data = {name: shutil.copy(data[name], self.folder / name) for name in NAMES}
+        self.data = {name: shutil.copy(data[name], self.folder / name) for name in self.names}
 
     def on(self, host, *command):
         """The words that run a command on a host."""
         if not self.namespaces:
             return [*map(str, command)]
-        hide = "".join(f"mount -t tmpfs none {other} && " for other in HOSTS if other != host)
+        hide = "".join(f"mount -t tmpfs none {other} && " for other in self.hosts if other != host)
         script = f'cd "$0" && {hide} cd {host} && exec "$@"'
         inside = "ip", "netns", "exec", self.namespaces[host], "sh", "-c", script, self.folder
         return [*map(str, (*inside, *command))]
@@ -110,7 +114,8 @@ class Machines:
         return (self.folder / f"{name}.log").read_text()
 
     def start(self, host):
-        options = ["--data", self.data[host], *self._node_options] if host in NAMES else []
+        options = ["--data", self.data[host]] if host in self.names else []
+        options += self._node_options.get(host, [])
         self.supervisors[host] = self.spawn(
             host, host, self.folder / host / "kit/start.sh", *options
         )
@@ -120,8 +125,10 @@ class Machines:
         self.supervisors[host].wait(60)
 
     def shut_down(self):
-        for host in reversed(self.supervisors):
-            self.stop(host)
+        for supervisor in self.supervisors.values():
+            supervisor.terminate()
+        for supervisor in self.supervisors.values():
+            supervisor.wait(60)
 
     def operator(self, *words):
         """The words of a `fedlab deploy` command on the server."""
