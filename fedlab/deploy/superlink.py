@@ -28,6 +28,7 @@ def superlink(kit: ServerKit, state: State) -> uvicorn.Server:
         ssl_certfile=kit.path / "server.crt",
         ssl_keyfile=kit.path / "server.key",
         proxy_headers=False,  # or a caller could name another user's socket as its own
+        ws="none",
         access_log=False,
         log_level="warning",
     )
