@@ -7,7 +7,7 @@ from fedlab.core import RunError, Tree
 from fedlab.protocol import wire
 
 from .nodes import Failure
-from .transport import LOST, OFFLINE, RESTARTED
+from .transport import INTERRUPTED
 
 WAIT_TO_CONNECT_S = 300.0
 WAIT_FOR_APPROVAL_S = 86_400.0
@@ -39,7 +39,7 @@ class RollCall:
                 self.heard[site] = answer["description"]
             elif answer.code == wire.PENDING:
                 self._deciding.add(site)
-            elif answer.reason not in (OFFLINE, RESTARTED, LOST):
+            elif answer.reason not in INTERRUPTED:
                 self._first_refusal = self._first_refusal or self.waited()
                 self.refused[site] = answer
         self.missing -= {*self.heard, *self.refused}

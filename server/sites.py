@@ -19,10 +19,11 @@ from .delivery import deliveries
 from .job import Job
 from .nodes import Failure, NodeNetwork
 from .roll_call import RollCall
-from .transport import Transport
+from .transport import INTERRUPTED, Transport
 
-DEFAULT_DEADLINE_S = 3600.0  # a message can be lost while its node stays online
+DEFAULT_DEADLINE_S = 3600.0  # a site can hang while its node stays online
 ENDING_DEADLINE_S = 10.0
+WAIT_FOR_RESTART_S = 60.0
 POLL_S = 0.3
 REVOKED = "it is revoked"
 _REMIND_S = 60.0
@@ -87,7 +88,7 @@ class SiteNetwork(NodeNetwork):
             for site in self._heard
         }
         self._say("The sites agree on their data, and are preparing for the first round.")
-        self._raise_all(self._ask(wire.PREPARE, bodies, DEFAULT_DEADLINE_S), silent=())
+        self._raise_all(self._ask_to_prepare(bodies), silent=())
         if len(self._heard) == self.count:
             self._descriptions.parent.mkdir(exist_ok=True)
             write_atomically(self._descriptions, seal(pack(self._heard)))
@@ -125,6 +126,19 @@ class SiteNetwork(NodeNetwork):
         trees = {site: {"run": run, "body": body} for site, body in bodies.items()}
         replies = self._transport.ask(message_type, trees, deadline_s)
         return {site: self._read(site, reply) for site, reply in replies.items()}
+
+    def _ask_to_prepare(self, bodies: Mapping[int, Tree]) -> dict[int, Tree | Failure]:
+        """No site can be dropped from this, so one that is just restarting is asked again."""
+        answers = self._ask(wire.PREPARE, bodies, DEFAULT_DEADLINE_S)
+        end = time.monotonic() + WAIT_FOR_RESTART_S
+        while time.monotonic() < end:
+            failed = {site: one for site, one in answers.items() if isinstance(one, Failure)}
+            again = {site: bodies[site] for site, f in failed.items() if f.reason in INTERRUPTED}
+            if not again:
+                break
+            time.sleep(POLL_S)
+            answers |= self._ask(wire.PREPARE, again, DEFAULT_DEADLINE_S)
+        return answers
 
     def _read(self, site: int, reply: Message | Failure) -> Tree | Failure:
         if isinstance(reply, Failure):

@@ -14,6 +14,8 @@ from .nodes import Failure
 
 OFFLINE, RESTARTED = "its node is offline", "its node restarted"
 LOST = "its request or its reply was lost on the way"
+INTERRUPTED = OFFLINE, RESTARTED, LOST
+"""Reasons that are no answer of the site's, so that it may be asked again."""
 POLL_S = 0.3
 _REMIND_S = 60.0
 

@@ -73,6 +73,7 @@ def sites(tmp_path, monkeypatch):
 
     monkeypatch.setattr(transport, "POLL_S", 0.002)
     monkeypatch.setattr(network, "POLL_S", 0.002)
+    monkeypatch.setattr(network, "WAIT_FOR_RESTART_S", 0.1)
     waits = {"WAIT_TO_CONNECT_S": 0.1, "WAIT_AFTER_REFUSAL_S": 0.1, "WAIT_ON_RESUME_S": 0}
     for name, seconds in waits.items():
         monkeypatch.setattr(roll_call, name, seconds)

@@ -42,7 +42,8 @@ class Journal:
             write_private(self._file(entry.id, "bundle.fab"), bundle)
 
     def end(self, run: int, ending: str) -> None:
-        self._file(run, "bundle.fab").unlink(missing_ok=True)
+        for name in ("bundle.fab", "token"):
+            self._file(run, name).unlink(missing_ok=True)
         with suppress(OSError):  # a full disk, which may be why the run has ended
             if entry := self._entry(run):
                 self._write(run, "run.json", asdict(replace(entry, ending=ending)))

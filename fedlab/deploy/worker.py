@@ -11,6 +11,7 @@ import importlib
 import shutil
 import sys
 import traceback
+from functools import lru_cache
 from pathlib import Path
 
 from flwr.app import Message
@@ -54,10 +55,9 @@ class Worker:
     def serve(self, task: Task, announced: str) -> Message:
         code, request = None, None
         try:
-            files = bundle.unpack(task.bundle)
-            code = bundle.code_hash(files)
+            files, code, whole = _opened(task.bundle)
             request = Request.read(task.message, code)
-            if hashlib.sha256(task.bundle).hexdigest() != announced:
+            if whole != announced:
                 raise NotAgreed("the bundle is not the one that the server announced.")
             settings = self._kit.settings
             _check_code(settings, files, code)
@@ -134,6 +134,13 @@ class Worker:
         is_first = key not in self._seen
         self._seen.add(key)
         return is_first
+
+
+@lru_cache(maxsize=1)  # every message of a run comes with the same bundle
+def _opened(packed: bytes) -> tuple[bundle.Files, str, str]:
+    """Its files, the hash of its code, and the hash of all of it."""
+    files = bundle.unpack(packed)
+    return files, bundle.code_hash(files), hashlib.sha256(packed).hexdigest()
 
 
 def _check_code(settings: SiteSettings, files: bundle.Files, code: str) -> None:

@@ -74,6 +74,22 @@ def test_a_site_is_dropped_named_and_tried_again(sites, fault, reason):
     assert_c_is_the_mean(results, sites.kits)
 
 
+@pytest.mark.parametrize("fault", [restarts, dies])
+def test_a_site_that_restarts_while_it_prepares_is_asked_again(sites, fault):
+    def describes(sites, name, request):
+        sites.faults[name, None] = fault
+        return [sites.answer(name, request)]
+
+    sites.faults["north", None] = describes
+    if fault is dies:
+        with pytest.raises(fedlab.RunError, match="north': its node is offline"):
+            sites.run(scaffold(sites.data))
+    else:
+        assert sites.run(scaffold(sites.data), "rounds=1").summary["client_updates"] == 3
+        kinds = [request.metadata.message_type for request in sites.requests["north"]]
+        assert kinds[:3] == [wire.DESCRIBE, wire.PREPARE, wire.PREPARE]
+
+
 def test_a_duplicate_counts_once_and_a_stale_request_is_refused(sites):
     orderly = sites.run(scaffold(sites.data))
 

@@ -1,6 +1,7 @@
 """What the SuperLink knows. It is all in memory, so no request or reply ever reaches a disk."""
 
 import hashlib
+import threading
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
@@ -38,7 +39,7 @@ class State(stock.InMemoryLinkState):
     def __init__(self, journal: Journal) -> None:
         super().__init__(NoOpFederationManager(), InMemoryObjectStore())
         self._lock_object_push_sessions = self.lock  # Flower takes the two in either order
-        self._journal = journal
+        self._journal, self._creating = journal, threading.Lock()
         self.on_message: Callable[[int | None], None] = lambda node: None
         """Gets the node for which a message may have become complete, or None for any."""
         for entry in journal.entries():
@@ -184,11 +185,13 @@ class State(stock.InMemoryLinkState):
     # Runs
 
     def create_run(self, *args: Any, **options: Any) -> int:
-        run_id = super().create_run(*args, **options)
-        if run_id:
-            run = self._get_run(run_id)
-            entry = Entry(run_id, run.fab_id, run.fab_version, run.override_config, run.pending_at)
-            self._journal.begin(entry, self.fab_store[run.fab_hash].content)
+        with self._creating:  # the launcher must not see a run that the journal lacks
+            if run_id := super().create_run(*args, **options):
+                run = self._get_run(run_id)
+                entry = Entry(
+                    run_id, run.fab_id, run.fab_version, run.override_config, run.pending_at
+                )
+                self._journal.begin(entry, self.fab_store[run.fab_hash].content)
         return run_id
 
     def finish_task(self, task_id: int, sub_status: str, details: str) -> bool:
@@ -202,7 +205,8 @@ class State(stock.InMemoryLinkState):
         return finished
 
     def open_runs(self) -> list[int]:
-        return [run for run in list(self.run_ids) if not self._is_finished_run(run)]
+        with self._creating:
+            return [run for run in self.run_ids if not self._is_finished_run(run)]
 
     def claim(self, run: int) -> str | None:
         """A token for a new ServerApp, unless the run is over. The last one's messages go."""
