@@ -4,14 +4,12 @@ import os
 import random
 import re
 import shutil
-import signal
 import time
 from contextlib import suppress
 
 import psutil
 import pytest
 from kit import model_bytes
-from machines import PATIENCE_S
 from sites import NAMES, Sites, scaffold
 
 import fedlab
@@ -21,6 +19,7 @@ from fedlab.protocol.run_folder import RunFolder
 pytestmark = pytest.mark.long  # too slow for `make test-flower`
 
 KILLS, SEED = 50, int(os.environ.get("FEDLAB_KILL_SEED", 0))
+ON_SERVER = "SuperLink", "ServerApp", "nginx"
 VICTIMS = [
     [(name, "worker") for name in NAMES],
     [("server", "SuperLink")],
@@ -38,13 +37,9 @@ def trained(lines):
     return {line["round"] for line in lines if "train" in line["kind"]}
 
 
-def kill(federation, host, name):
-    """Whether there was such a process. It may not have been started again yet."""
+def is_running(federation, host, name):
     with suppress(psutil.NoSuchProcess):
-        process = federation.process(host, name)
-        if process.status() != psutil.STATUS_ZOMBIE:
-            federation.kill(process)
-            return True
+        return federation.process(host, name).status() != psutil.STATUS_ZOMBIE
     return False
 
 
@@ -67,18 +62,21 @@ def test_random_kills_lose_no_accepted_round(federation, tables, tmp_path):
             target = accepted(folder) + 3
             wait(lambda target=target: accepted(folder) >= target)
             time.sleep(rng.uniform(0, 0.5))
-        victim, last = rng.choice(rng.choice(VICTIMS)), accepted(folder)
+        victim = rng.choice(rng.choice(VICTIMS))
+        wait(lambda victim=victim: is_running(federation, *victim))
+        last = accepted(folder)
         sent = {name: len(federation.sent(name)) for name in NAMES}
         before_kills.append((last, folder.read_metrics()[: last - 1], sent))
-        wait(lambda victim=victim: kill(federation, *victim))
+        federation.kill(federation.process(*victim))
         print(f"Killed {victim} after round {last}.")
 
-    # `submit` has seen all of that through. A run of known length ends the test.
+    # `submit` has seen all of that through. Last, the server's machine goes down.
     target = accepted(folder) + 3
     wait(lambda: accepted(folder) >= target)
-    submit.send_signal(signal.SIGINT)
-    submit.wait(PATIENCE_S)
-    federation.wait(lambda: not is_running(federation))
+    federation.kill(submit, federation.supervisors["server"])
+    federation.wait(lambda: not any(is_running(federation, "server", name) for name in ON_SERVER))
+    federation.start("server")
+    federation.wait(lambda: federation.log("server").count("Serving") == 2)
     rounds = accepted(folder) + 3
     ended = federation.call("server", *federation.operator("resume", "run", f"rounds={rounds}"))
     assert ended.returncode == 0, ended.stdout + ended.stderr
@@ -101,9 +99,3 @@ def test_random_kills_lose_no_accepted_round(federation, tables, tmp_path):
         ]
     print(f"{rounds} rounds, from which a site was dropped {len(calm.faults)} times.")
     assert model_bytes(calm.run(scaffold(calm.data), f"rounds={rounds}")) == model_bytes(results)
-
-
-def is_running(federation):
-    with suppress(psutil.NoSuchProcess):
-        return federation.process("server", "ServerApp").status() != psutil.STATUS_ZOMBIE
-    return False
