@@ -209,6 +209,28 @@ def status(kit: Kit = None) -> None:
         say("\n".join(overview.overview(kits.ServerKit.find(kit))))
 
 
+@deploy.command()
+def bundle(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="A new folder.")] = Path("bundle"),
+    extra: Annotated[
+        list[str] | None, typer.Option(help="An extra of fedlab, such as hf. May be repeated.")
+    ] = None,
+    package: Annotated[
+        list[str] | None, typer.Option(help="A library that an experiment needs. May be repeated.")
+    ] = None,
+) -> None:
+    """Write the wheels from which a site without internet installs this fedlab."""
+    with exit_status():
+        from fedlab.deploy import submission, wheels
+
+        say("Fetching the wheels with pip.")
+        written = wheels.write_bundle(folder, extra or (), package or ())
+        size = sum(wheel.stat().st_size for wheel in written) / 1e6
+        say(f"{len(written)} wheels, {size:,.0f} MB, for {wheels.target()}.")
+        say(f"Code hash: {submission.code_hash(None, ())}")
+        say(f"Copy {folder} to the site. In that folder, run: sh install.sh /opt/fedlab")
+
+
 @deploy.command("hash")
 def hash_code(
     experiment: Annotated[
