@@ -17,8 +17,8 @@ from .names import folded_column
 MAX_SETTINGS_BYTES = 1 << 20
 NODE_KEY = "adaptation"
 """In a real node's configuration: its rules, as JSON."""
-EVERY_FILE = "\0every"
-"""In `data.sites`: the name for rules that apply whatever a file is called."""
+EVERY_FILE = "*"
+"""In `data.sites`: the name for every file that has no rules under its own."""
 
 Value = str | int | float | bool
 _FORMS = {

@@ -92,13 +92,10 @@ class File(TableSource):
         return self.model_copy(update={"path": path, "test_path": None, "label_file": None})
 
     def by_client(self) -> dict[str, TableSource]:
-        files, rules = self._client_files(), self.sites or {}
-        if files:
+        if files := self._client_files():
             self._require_files_for_rules({*files})
         return {
-            name: self.at_site(str(path)).model_copy(
-                update={"sites": {name: rules[name]} if name in rules else None}
-            )
+            name: self.at_site(str(path))._with_rules(self._rules_for(name))
             for name, path in files.items()
         }
 
@@ -111,7 +108,7 @@ class File(TableSource):
         source = self.model_copy()
         if not node.simulated:  # no message may change what a site's columns mean
             source = source._with_rules(own := Adaptation.of_node(node.config))
-            if (self.sites or {}).get(str(node.config.get("name")), own) != own:
+            if self._rules_for(str(node.config.get("name"))) not in (None, own):
                 differs = "Warning: its site.toml applies, and has other rules than data.sites."
                 node.note(Shareable(differs))
         elif files := self._client_files():  # now, before the files fail to fit each other
@@ -126,7 +123,7 @@ class File(TableSource):
             raise InputError(f"{self.path} is no table, so the site's rules cannot adapt it.")
         return tables
 
-    def _with_rules(self, rules: Adaptation) -> Self:
+    def _with_rules(self, rules: Adaptation | None) -> Self:
         return self.model_copy(update={"sites": {EVERY_FILE: rules} if rules else None})
 
     def _for_site(self, site: str) -> Self:
@@ -139,7 +136,7 @@ class File(TableSource):
         return self._with_rules(Adaptation.of_kit(Path(site)))
 
     def _require_files_for_rules(self, names: set[str]) -> None:
-        if unknown := sorted({*(self.sites or ())} - names):
+        if unknown := sorted({*(self.sites or ())} - names - ({EVERY_FILE} if names else set())):
             choices = f" {suggest(unknown[0], names)}" if names else ""
             raise InputError(f"data.sites: no table is named '{unknown[0]}'.{choices}")
 
@@ -209,7 +206,7 @@ class File(TableSource):
         read: Callable[[Options], Table | None] = read_as_it_is
         if self._names_read is not None:
             self._names_read.add(stem(path))
-        if rules := self._rules_for(path):
+        if rules := self._rules_for(stem(path)):
             strict = self._names_read is not None and like is None
             read = partial(read_adapted, read, rules=rules, strict=strict)
         table = read_allowed(read, options, self._disclosure)
@@ -219,9 +216,9 @@ class File(TableSource):
             table.rows_read = len(table) + sum(table.rows_left_out.values())
         return table
 
-    def _rules_for(self, path: Path) -> Adaptation | None:
+    def _rules_for(self, name: str) -> Adaptation | None:
         rules = self.sites or {}
-        return rules.get(EVERY_FILE) or rules.get(stem(path))
+        return rules.get(name, rules.get(EVERY_FILE))
 
     def _training_rows(self, path: Path, node: Node) -> Table:
         table = self._labelled(self.read(path), path, node)

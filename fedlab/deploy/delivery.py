@@ -22,6 +22,8 @@ from fedlab.base.terminal import say
 from fedlab.clients.site.confinement import confined_experiment, only_allowed_code
 from fedlab.clients.store import DiskStore
 from fedlab.clients.training.best_round import state_in
+from fedlab.data.adaptation import EVERY_FILE, Adaptation
+from fedlab.data.files import File
 from fedlab.plugins import registry, user_code
 from fedlab.progress import format_number
 from fedlab.protocol import wire
@@ -83,7 +85,8 @@ def _keep(
 ) -> None:
     """A run folder that `fedlab predict` opens. Earlier results stay until it is whole."""
     with only_allowed_code(own):
-        confined_experiment(settings, folder)  # `predict` will call whatever the settings name
+        # `predict` will call whatever the settings name.
+        experiment = confined_experiment(settings, folder)
     new = RunFolder(folder / f".{RESULTS}.partial")
     shutil.rmtree(new.path, ignore_errors=True)
     new.path.mkdir(mode=0o700)
@@ -91,6 +94,9 @@ def _keep(
         write_atomically(new.path / name, content)
     with only_allowed_code(own):
         local = _localized(settings, new.path, json.loads(own.get("models", "{}")))
+    if isinstance(experiment.parts().get("data"), File):
+        # `predict` then reads new rows as this site writes them.
+        local["data"]["sites"] = {EVERY_FILE: Adaptation.of_node(own).model_dump()}
     write_atomically(new.config, tomli_w.dumps(local).encode())
     if delivery.version:
         with closing(DiskStore(folder)) as store:

@@ -82,7 +82,7 @@ def _fetch(requirements: list[str], scratch: Path) -> None:
     constraints.write_text("".join(f"{name}=={version}\n" for name, version in versions.items()))
     options = "--quiet", "--wheel-dir", scratch / "wheels", "--constraint", constraints
     command = [sys.executable, "-m", "pip", "wheel", *options, "--", *requirements]
-    if subprocess.run(command, check=False).returncode:
+    if subprocess.run([*map(str, command)], check=False).returncode:
         raise RunError(
             "pip could not fetch the versions that are installed here, for the reason above. If "
             "one came from another index, as a CPU build of torch does, set PIP_EXTRA_INDEX_URL."

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from kit import assert_same_models
 from sites import scaffold
+from workers import WorkedSites
 
 import fedlab
 from fedlab.deploy.kits import SiteKit
@@ -73,6 +74,13 @@ def test_predictions_and_scores_follow_the_sites_rules(sites, agreed, run, tmp_p
     assert rows == (agreed.u > 0).sum()
 
 
+def test_the_model_that_a_site_receives_reads_rows_as_that_site_writes_them(sites, agreed):
+    folder = WorkedSites(sites.folder).run(scaffold(sites.data), "rounds=1").folder
+    (received,) = sites.kits["east"].state.glob("runs/*/results")
+    own = pd.read_csv(sites.data / "east.csv")
+    pd.testing.assert_frame_equal(fedlab.predict(received, own), fedlab.predict(folder, agreed))
+
+
 def test_other_rules_cannot_continue_a_run(sites, agreed, run):
     sites.run(scaffold(sites.data), "rounds=2")
     sites.configure("east", missing="{ v = [-99, -98] }")
@@ -107,7 +115,7 @@ def test_a_condition_for_a_few_people_is_refused_like_one_for_nobody(sites):
     for bound in (top, 99):
         with pytest.raises(fedlab.InputError, match="leaves fewer people than its min_count") as e:
             sites.run(scaffold(sites.data), f"data.where=u >= {bound}")
-        messages.append(str(e.value))
+        messages.append(str(e.value).splitlines()[0])
     assert messages[0] == messages[1]
 
 

@@ -136,6 +136,16 @@ def test_cells(tmp_path, cells, rules, expected):
         np.testing.assert_array_equal(table.column("x")[1], expected)
 
 
+def test_a_star_stands_for_the_files_without_rules_of_their_own(tmp_path):
+    for name in "abc":
+        write(tmp_path / f"{name}.csv", "x,y", "1,u", "2,v")
+    sites = {"*": {"scale": {"x": 10}}, "b": {"scale": {"x": 100}}, "c": {}}
+    data = load_experiment({"data": {"path": str(tmp_path), "sites": sites}}).data
+    assert data.open_tables(Node({}, True))[0].column("x")[1].tolist() == [10, 20, 100, 200, 1, 2]
+    apart = [own.open_tables(Node({}, True))[0] for own in data.by_client().values()]
+    assert [table.column("x")[1][0] for table in apart] == [10, 100, 1]
+
+
 def test_two_columns_swap_their_names(tmp_path):
     path = write(tmp_path / "a.csv", "a,b,Sepal.Length,y", "1,2,3,u", "1,2,3,v")
     table = read(
