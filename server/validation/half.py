@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 
 from fedlab.core import Call, Federation, InputError, Metrics, Overview, Reply, ServerHalf, Tree
+from fedlab.core.scoring import CLIENTS_FILE
 from fedlab.protocol.findings import write_findings
-from fedlab.protocol.run_folder import RunFolder
+from fedlab.protocol.run_folder import RunFolder, write_atomically
 from fedlab.workloads.validation.experiment import ExternalValidation, hash_of
+from fedlab.workloads.validation.findings import ROWS
 from fedlab.workloads.validation.sums import Validation, added
 
 
@@ -41,4 +43,10 @@ class ValidationServer(ServerHalf[ExternalValidation]):
         names, total = json.loads(RunFolder(folder).sites.read_bytes())["sites"], added(each)
         by_site = dict(zip(names, each, strict=True))
         write_findings(folder, self._validation.findings(total, by_site))
+        clients = [
+            {"client": client, "name": name, "test_rows": round(float(own[ROWS]))}
+            | self._validation.metrics(own)
+            for client, (name, own) in enumerate(by_site.items())
+        ]
+        write_atomically(folder / CLIENTS_FILE, json.dumps(clients).encode())
         return self._validation.metrics(total)

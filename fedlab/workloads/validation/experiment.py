@@ -1,10 +1,20 @@
 """The settings of `fedlab deploy evaluate`. It is a run like any other, to a site's rules."""
 
 import hashlib
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
 
 from fedlab.base.codec import pack
-from fedlab.core import Experiment, FilePath, Partitioner, Tree, default_table
+from fedlab.core import (
+    Experiment,
+    FilePath,
+    Partitioner,
+    Settings,
+    TableSource,
+    Tree,
+    default_table,
+)
 
 
 class ExternalValidation(Experiment):
@@ -24,9 +34,20 @@ class ExternalValidation(Experiment):
     """The settings of that run."""
     clients: Partitioner = default_table()
 
+    @model_validator(mode="after")
+    def _has_a_model_of_tables(self) -> Self:
+        trained = self.trained
+        if not (trained.predictor and isinstance(trained.parts().get("data"), TableSource)):
+            raise ValueError(f"this {trained.workload} run leaves no model for a site's own file.")
+        return self
+
     @property
     def population(self) -> int:
         return self.clients.count
+
+    def parts(self) -> dict[str, Settings]:
+        """With the data source, by which a site judges whether the run can keep its rules."""
+        return super().parts() | {"data": self.trained.parts()["data"]}
 
 
 def hash_of(model: Tree) -> str:

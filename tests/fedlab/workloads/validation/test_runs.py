@@ -18,7 +18,7 @@ from fedlab.deploy.evaluation import settings_for
 from fedlab.protocol import wire
 
 SUPERVISED = {"rounds": 3, "model": {"name": "linear"}}
-WORKLOADS = {"supervised": SUPERVISED}
+WORKLOADS = {"supervised": SUPERVISED, "trees": {"workload": "trees", "rounds": 3}}
 
 
 def noisy(folder):
@@ -131,8 +131,8 @@ def contents(folder):
 def test_a_new_site_scores_all_its_rows_under_its_rules(sites, workload):
     trained, file = trained_without_west(sites, workload), sites.data / "west.csv"
     before, exact = contents(trained.folder), auroc_on(trained, file)
-    pd.read_csv(file).iloc[:, ::-1].to_csv(file, index=False)
-    sites.configure("west", min_count=5)
+    pd.read_csv(file).iloc[:, ::-1].to_csv(file, index_label="patient")
+    sites.configure("west", min_count=5, person='"patient"')
     results = sites.run(settings_for(trained.folder, ["west"]), among=["west"])
     row = table(results.folder)["west", "auroc"]
     assert row["rows"] == "100" and results.summary["scored"]["rows"] == 100
@@ -154,9 +154,9 @@ def test_what_cannot_be_evaluated_is_refused(sites):
     with pytest.raises(InputError, match="has changed"):
         sites.run(settings | {"model_hash": "0"}, among=["west"])
     for rules, message in (
-        ({"never": '["u"]'}, "site 'west'"),
+        ({"never": '["u"]'}, "column 'u'"),
         ({"never": "[]", "min_count": 101}, "too few"),
-        ({"min_count": 5, "max_epsilon": 8}, "site 'west'"),
+        ({"min_count": 5, "max_epsilon": 8}, "it demands ε"),
     ):
         sites.configure("west", **rules)
         with pytest.raises(InputError, match=message):
