@@ -18,7 +18,7 @@ $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps timm
+	$(BIN)/pip install --quiet --no-deps timm lifelines==0.30.3
 	touch $@
 
 run: $(READY)

@@ -7,6 +7,8 @@ NAMES = {
         "logs": ".bandit.offline:LogsExperiment",
         "graph-matching": ".matching.experiment:MatchingExperiment",
         "external-validation": ".validation.experiment:ExternalValidation",
+        "glm": ".glm.experiment:GlmExperiment",
+        "survival": ".survival.experiment:SurvivalExperiment",
         "flower-app": ".flower_app:FlowerAppExperiment",
         "trees": ".trees.experiment:TreesExperiment",
     },

@@ -119,7 +119,19 @@ def proteins(sites):
     return {"data.class_names": ["a", "b"], "data.terms": ["x", "y"], "clients.count": 3}
 
 
+def regression(sites):
+    """A site refuses a term with a rare level, so `ward` is not among them."""
+    return labelled(sites) | {"glm": {"family": "binomial", "formula": 'I(outcome=="ill") ~ u + v'}}
+
+
+def survival(sites):
+    times = {"time": "abs(u)", "event": 'I(outcome == "ill")', "by": "site", "formula": "v"}
+    return labelled(sites) | {"survival": times}
+
+
 CASES = [
+    ("glm", regression, "data.test_fraction=0.2"),
+    ("survival", survival, ""),
     ("supervised", labelled, "rounds=1"),
     ("supervised", labelled, "rounds=1 secure_aggregation={} strategy.name=scaffold"),
     ("supervised", labelled, "rounds=1 strategy.name=fedproto model.name=mlp"),
@@ -202,6 +214,13 @@ def test_a_site_that_validates_a_model_sends_no_marker(kits):
 def test_settings_that_would_quote_a_value_are_refused_without_it(kits, change, refusal):
     with pytest.raises(fedlab.InputError, match=refusal) as error:
         kits.run(labelled(kits), "rounds=1", *change.split())
+    assert not markers_at_the_server(kits, error.value)
+
+
+@pytest.mark.parametrize("term", ["ward", "patient", "mrn", "C(u)", "I(ward=='a')*C(v)", "log(u)"])
+def test_a_formula_that_would_quote_a_value_is_refused_without_it(kits, term):
+    with pytest.raises(fedlab.InputError) as error:
+        kits.run(regression(kits) | {"workload": "glm"}, f"glm.formula=I(v > 0) ~ {term}")
     assert not markers_at_the_server(kits, error.value)
 
 

@@ -1,0 +1,1 @@
+"""Regression tables: formulas, design matrices and Newton's method. `survival` builds on it."""
