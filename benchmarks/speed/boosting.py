@@ -61,7 +61,7 @@ def _measure(table: Table, path: Path, label: str) -> None:
             "fedlab, CPU s": f"{statistics.median(ours):.2f}",
             "scikit-learn, CPU s": f"{statistics.median(theirs):.2f}",
             "Ratio": f"**{ratio:.2f}**",
-            "fedlab's set-up, CPU s": f"{statistics.median(found['setup_s']):.2f}",
+            "With reading and the report": f"{statistics.median(found['whole_s']):.2f}",
             "fedlab's memory, MB": f"{found['megabytes']:.0f}",
             "AUROC": f"{found['fedlab_auroc']:.4f}",
             "scikit-learn's AUROC": f"{found['reference_auroc']:.4f}",

@@ -31,12 +31,13 @@ def main(path: str, label: str, test_share: str, repeats: str, folder: Path) -> 
     before, found = megabytes("VmRSS"), defaultdict(list)
     time.perf_counter = time.process_time  # so that a run's timing counts CPU seconds
     for repeat in range(int(repeats)):
+        started = time.process_time()
         run = fedlab.run(settings, out=folder / str(repeat), quiet=True)
+        found["whole_s"].append(time.process_time() - started)
         if not repeat:
             found["megabytes"] = megabytes("VmHWM") - before
             train, test, categorical = _same_rows(settings, run.folder)
         found["fedlab_s"].append(run.summary["timing"]["rounds_s"])
-        found["setup_s"].append(run.summary["timing"]["setup_s"])
         model = HistGradientBoostingClassifier(
             early_stopping=False, categorical_features=categorical
         )

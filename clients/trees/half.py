@@ -39,8 +39,8 @@ class Group:
 
 
 class TreesClients(TabularClients[TreesExperiment]):
-    """A payload's `model` holds the bins, and the trees from the `first` on. A client's state has
-    its margins after the earlier ones."""
+    """A payload's `forest` has the trees from the `first` on, if there are any. A client's state
+    has the `bins`, which come with tree 0, and its `margins` after the earlier trees."""
 
     def describe(self, shard: range) -> Tree:
         found = super().describe(shard) | {"min_count": self.node.disclosure.min_count}
@@ -56,7 +56,11 @@ class TreesClients(TabularClients[TreesExperiment]):
         self._validation = Validation(schema, task, self.experiment.metrics)
         self.data.prepare(schema)
         self._rules, self._columns = self.node.disclosure, len(schema.features)
-        self._use(None)
+        self._treeless: Boosted | None = None
+        self._margins: dict[tuple[int, tuple[int, ...]], Margins] = {}
+        self._training: dict[tuple[int, ...], TrainingRows] = {}
+        self._grown: dict[tuple[int, ...], int] = {}
+        """For each group in training, the trees before the one that is growing."""
 
     @summed
     def counts(self, client: Client) -> Sums:
@@ -105,10 +109,9 @@ class TreesClients(TabularClients[TreesExperiment]):
         return {"counts": counts}
 
     def _histograms(self, group: Group) -> Sums:
-        """Those of some `nodes` of the `tree` that is growing, and with the root the loss."""
-        model, tree = self._model(group), Forest(**group.payload["tree"])
-        tree.check(model.bins, self._objective.width)
-        is_root, trees = len(tree.column) == 1, group.payload["first"] + len(model.forest)
+        """Those of some `nodes` of the tree that is growing, and with the root the loss."""
+        model, asked = self._model(group), group.payload
+        is_root, trees = not asked["columns"], asked["first"] + len(model.forest)
         clients, loss = group.clients, 0.0
         if is_root or self._grown.get(clients) != trees:  # or it has restarted within a tree
             held = self._advanced(TRAIN, group, model)
@@ -120,8 +123,10 @@ class TreesClients(TabularClients[TreesExperiment]):
             self._grown[clients] = trees
         if is_root:
             parts = (self._advanced(part, group, model) for part in (TRAIN, VALIDATION, TEST))
-            group.states = [[*own] for own in zip(*map(Margins.states, parts), strict=True)]
-        histograms = self._training[clients].histograms(tree, group.payload["nodes"])
+            by_client, bins = zip(*map(Margins.states, parts), strict=True), model.bins.to_tree()
+            group.states = [{"bins": bins, "margins": [*own]} for own in by_client]
+        tree = asked["columns"], asked["goes_left"]
+        histograms = self._training[clients].histograms(*tree, asked["nodes"])
         return {"histograms": histograms, "loss": np.array(loss * is_root)}
 
     def _scores(self, group: Group) -> Sums:
@@ -145,25 +150,29 @@ class TreesClients(TabularClients[TreesExperiment]):
         if (key := (part, group.clients)) not in self._margins:
             load = {TRAIN: self.data.train, VALIDATION: self.data.validation, TEST: self.data.test}
             self._margins[key] = Margins(load[part](group.clients), model.bins, self._objective)
-        states = (group.state_of(client)[part] for client in group.clients)
+        states = (group.state_of(client)["margins"][part] for client in group.clients)
         self._margins[key].advance(group.payload["first"], model.forest, states)
         return self._margins[key]
 
     def _model(self, group: Group) -> Boosted:
-        model = Boosted.of(group.payload["model"])
-        if self._bins is None or not self._bins.equals(model.bins):
-            model.bins.check(self._columns)
-            self._use(model.bins)
-        assert self._bins is not None
-        model.forest.check(self._bins, self._objective.width)
-        return Boosted(self._bins, model.forest)
+        payload, outputs = group.payload, self._objective.width
+        if "bins" in payload or self._treeless is None:
+            holder = payload if "bins" in payload else group.state_of(group.clients[0])
+            self._use(Bins(**holder["bins"]))
+        assert self._treeless is not None
+        if "forest" not in payload:
+            return self._treeless
+        model = Boosted(self._treeless.bins, Forest(**payload["forest"]))
+        model.forest.check(model.bins, outputs)
+        return model
 
-    def _use(self, bins: Bins | None) -> None:
+    def _use(self, bins: Bins) -> None:
         """All that it caches holds for one set of bins."""
-        self._bins = bins
-        self._margins: dict[tuple[int, tuple[int, ...]], Margins] = {}
-        self._training: dict[tuple[int, ...], TrainingRows] = {}
-        self._grown: dict[tuple[int, ...], int] = {}
+        if self._treeless is None or not self._treeless.bins.equals(bins):
+            bins.check(self._columns)
+            self._treeless = Boosted(bins, Forest.of_leaves([], bins, self._objective.width))
+            for cache in (self._margins, self._training, self._grown):
+                cache.clear()
 
     def _people(self, numbers: np.ndarray) -> np.ndarray:
         people = self.data.people(TRAIN)

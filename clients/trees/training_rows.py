@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedlab.workloads.trees.bins import Bins
-from fedlab.workloads.trees.forest import LEAF, Forest
+from fedlab.workloads.trees.forest import LEAF
 
 from .histograms import add_rows, partition
 from .pooling import pooled_bins
@@ -24,9 +24,12 @@ class TrainingRows:
         # A child's rows are a part of its parent's array.
         self._nodes = [np.arange(len(derivatives), dtype=np.uint32)]
 
-    def histograms(self, tree: Forest, nodes: list[int]) -> np.ndarray:
-        """By node and bin: the number of rows, the sums of gradients, and the sums of Hessians."""
-        self._follow(tree)
+    def histograms(self, columns: list[int], goes_left: bytes, nodes: list[int]) -> np.ndarray:
+        """By node and bin: the number of rows, the sums of gradients, and the sums of Hessians.
+
+        `columns` and `goes_left` are those of the tree's earlier nodes, as in a `Forest`.
+        """
+        self._follow(columns, goes_left)
         starts, derivatives = self._bins.starts, self._derivatives
         found = np.zeros((len(nodes), starts[-1], 1 + derivatives.shape[1]))
         for histogram, node in zip(found, nodes, strict=True):
@@ -38,12 +41,13 @@ class TrainingRows:
                     np.add.at(own, self._pooled(column, rows), true)
         return found
 
-    def _follow(self, tree: Forest) -> None:
+    def _follow(self, columns: list[int], bits: bytes) -> None:
         """Carry out the splits that are new. After a restart, that is all of them."""
-        splits = np.flatnonzero(tree.column != LEAF)[len(self._nodes) // 2 :]
-        masks = np.unpackbits(tree.goes_left[splits], axis=1, bitorder="little")
-        for node, goes_left in zip(splits.tolist(), masks, strict=True):
-            rows, column = self._nodes[node], tree.column[node]
+        splits = [node for node, column in enumerate(columns) if column != LEAF]
+        masks = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
+        masks = masks.reshape(len(columns), 8 * self._bins.mask_bytes)
+        for node in splits[len(self._nodes) // 2 :]:
+            rows, column, goes_left = self._nodes[node], columns[node], masks[node]
             if self._least > 1:
                 # A pool stays whole, or the parent less a child would give a part of it away.
                 goes_left = goes_left[self._pooled(column, rows)]

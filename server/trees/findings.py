@@ -13,7 +13,7 @@ from fedlab.data.wording import short
 from fedlab.protocol.findings import Finding, ResultFigure, ResultTable
 from fedlab.protocol.tables import write_tables
 from fedlab.workloads.trees.bins import MISSING
-from fedlab.workloads.trees.forest import LEAF
+from fedlab.workloads.trees.forest import LEAF, left_children
 from fedlab.workloads.trees.model import Boosted, TreeSchema
 
 if TYPE_CHECKING:
@@ -82,13 +82,16 @@ def _nodes(
     forest, features = model.forest, schema.features
     names = schema.outputs[-forest.value.shape[1] :]
     values = (forest.value * np.array(schema.target_scale or 1.0)).tolist()
-    trees = np.repeat(np.arange(len(forest)), forest.sizes)
-    places = np.arange(len(trees)) - np.repeat(np.cumsum(forest.sizes) - forest.sizes, forest.sizes)
+    places = [
+        (tree, place, left)
+        for tree, own in enumerate(np.split(forest.column, np.cumsum(forest.sizes)[:-1]), 1)
+        for place, left in enumerate(left_children(own).tolist())
+    ]
     thresholds, rows = model.thresholds().tolist(), nodes["rows"].astype(int).tolist()
     no_split = dict.fromkeys(("column", "below", "categories", "missing", "left", "gain"))
-    for node, (tree, place) in enumerate(zip(trees.tolist(), places.tolist(), strict=True)):
-        record = {"tree": tree + 1, "node": place, "rows": rows[node], **no_split}
-        if forest.column[node] == LEAF:
+    for node, (tree, place, left) in enumerate(places):
+        record = {"tree": tree, "node": place, "rows": rows[node], **no_split}
+        if left < 0:
             yield record | {f"value({n})": own for n, own in zip(names, values[node], strict=True)}
             continue
         column, goes_left = features[forest.column[node]], model.left_bins(node)
@@ -100,7 +103,7 @@ def _nodes(
         yield record | {
             "column": column.name,
             "missing": "left" if goes_left[MISSING] else "right",
-            "left": int(forest.child[node]),
+            "left": left,
             "gain": float(nodes["gain"][node]),
         }
 

@@ -10,8 +10,9 @@ from fedlab.workloads.trees.forest import LEAF, Forest
 
 from .splits import best_splits
 
-Histograms = Callable[[Forest, np.ndarray], np.ndarray]
-"""From the tree so far and some of its leaves, to the summed histogram of each."""
+Histograms = Callable[[list[int], bytes, list[int]], np.ndarray]
+"""From the `column` and `goes_left` of the nodes so far, and some leaves among them, to the summed
+histogram of each of those."""
 
 
 def grow(
@@ -26,12 +27,17 @@ def grow(
     tree = Forest.of_leaves([room], bins, outputs)
     gains, sums = np.zeros(room), np.zeros((room, 1 + 2 * outputs))
     size, level = 1, np.zeros(1, np.int64)
-    histograms = ask(_first_nodes(tree, size), level)
+
+    def summed(nodes: np.ndarray) -> np.ndarray:
+        end = int(nodes[0])  # later nodes are all leaves
+        return ask(tree.column[:end].tolist(), tree.goes_left[:end].tobytes(), nodes.tolist())
+
+    histograms = summed(level)
     for depth in range(1, settings.depth + 1):
         found = best_splits(histograms, bins, settings)
         split = np.flatnonzero(found.column != LEAF)
         parents, children = level[split], size + np.arange(2 * len(split)).reshape(-1, 2)
-        tree.column[parents], tree.child[parents] = found.column[split], children[:, 0]
+        tree.column[parents] = found.column[split]
         tree.goes_left[parents] = np.packbits(found.goes_left[split], axis=1, bitorder="little")
         gains[level], sums[level] = found.gain, found.total
         sums[children[:, 0]] = found.left[split]
@@ -44,20 +50,16 @@ def grow(
         if subtract:
             pairs = np.flatnonzero(is_open.any(axis=1))
             level, smaller = children[pairs].ravel(), rows[pairs].argmin(axis=1)
-            asked = ask(_first_nodes(tree, size), children[pairs, smaller])
+            asked = summed(children[pairs, smaller])
             histograms = _with_siblings(asked, smaller, histograms, split[pairs])
         else:
             level = children[is_open]
-            histograms = ask(_first_nodes(tree, size), level)
+            histograms = summed(level)
     rows, gradients, hessians = np.split(sums[:size], [1, 1 + outputs], axis=1)
     tree.value[:size] = -settings.lr * gradients / (hessians + settings.l2)
     about = {"gain": gains[:size], "rows": rows[:, 0], "hessian": hessians.astype(np.float32)}
-    return _first_nodes(tree, size), about
-
-
-def _first_nodes(tree: Forest, size: int) -> Forest:
-    parts = tree.column, tree.child, tree.goes_left, tree.value
-    return Forest(np.array([size], np.int32), *(part[:size] for part in parts))
+    parts = tree.column, tree.goes_left, tree.value
+    return Forest(np.array([size], np.int32), *(part[:size] for part in parts)), about
 
 
 def _with_siblings(

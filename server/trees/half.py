@@ -124,14 +124,16 @@ class TreesServer(TabularServer[TreesExperiment]):
     def finish(self, state: Tree, federation: Federation, folder: Path) -> Metrics:
         self.schema.save(folder)
         (model, nodes), final = _kept(state), Metrics()
+        # Clients have the margins before the last tree, but not those of an earlier round.
+        trees = _trees_from(0 if "best" in state else len(model.forest) - 1, model)
         if best := state.get("best"):
             final |= best["scores"] | {"best_round": best["round"]}
             federation.note(f"Early stopping keeps the first {best['round']} trees.")
         elif self.validators and self.experiment.rounds % self.experiment.evaluate_every:
-            final |= self._scores(federation, _trees_from(0, model), ["validation"])
+            final |= self._scores(federation, trees, ["validation"])
         findings, figures = list[Finding](), self.experiment.evaluation.figures
         if self.testers:
-            total, by_site = self._final_sums(federation, _trees_from(0, model))
+            total, by_site = self._final_sums(federation, trees)
             final |= self._validation.metrics(total)
             findings += self._validation.findings(total, by_site, figures)
             if self.experiment.metrics:
@@ -154,11 +156,12 @@ class TreesServer(TabularServer[TreesExperiment]):
     def with_tree(self, model: Boosted, federation: Federation) -> tuple[Boosted, Arrays, float]:
         """The model with one more tree, more about its nodes, and the summed loss before it."""
         outputs, losses = self._objective.width, list[float]()
-        # The exchange for the root brings the clients the last tree.
-        first, later = (_trees_from(max(len(model.forest) - back, 0), model) for back in (1, 0))
+        grown = len(model.forest)
 
-        def ask(tree: Forest, nodes: np.ndarray) -> np.ndarray:
-            payload = (later if losses else first) | {"tree": tree.to_tree(), "nodes": nodes}
+        def ask(columns: list[int], goes_left: bytes, nodes: list[int]) -> np.ndarray:
+            # The exchange for the root brings the clients the last tree.
+            payload = _trees_from(grown if columns else max(grown - 1, 0), model)
+            payload |= {"columns": columns, "goes_left": goes_left, "nodes": nodes}
             shape = len(nodes), int(model.bins.starts[-1]), 1 + 2 * outputs
             sums = self._sum(federation, "histograms", {"histograms": shape, "loss": ()}, payload)
             losses.append(float(sums["loss"]))
@@ -224,7 +227,11 @@ def _of(split: str, sums: Arrays) -> Arrays:
 
 
 def _trees_from(first: int, model: Boosted) -> Tree:
-    return {"first": first, "model": Boosted(model.bins, model.forest[first:]).to_tree()}
+    """For clients that have the margins after so many trees, and then also the bins."""
+    payload: Tree = {"first": first}
+    if first < len(model.forest):
+        payload["forest"] = model.forest[first:].to_tree()
+    return payload if first else payload | {"bins": model.bins.to_tree()}
 
 
 def _kept(state: Tree) -> tuple[Boosted, Arrays]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedlab.workloads.trees.bins import MISSING
-from fedlab.workloads.trees.forest import LEAF
+from fedlab.workloads.trees.forest import LEAF, left_children
 from fedlab.workloads.trees.model import LARGEST, Boosted, TreeSchema
 from fedlab.workloads.trees.objective import Objective
 
@@ -84,14 +84,14 @@ def write_xgboost(
 
 
 def _structure(model: Boosted, own: slice) -> dict[str, Any]:
-    column, child = model.forest.column[own], model.forest.child[own]
-    is_split = column != LEAF
+    column = model.forest.column[own]
+    is_split, child = column != LEAF, left_children(column)
     by_category = np.flatnonzero(is_split & model.bins.categorical[column])
     # XGBoost lists the categories that go right.
     listed = [np.flatnonzero(~model.left_bins(own.start + at)[1:]).tolist() for at in by_category]
     sizes = [len(categories) for categories in listed]
     return {
-        "left_children": np.where(is_split, child, -1).tolist(),
+        "left_children": child.tolist(),
         "right_children": np.where(is_split, child + 1, -1).tolist(),
         "parents": [_NO_PARENT, *np.flatnonzero(is_split).repeat(2).tolist()],
         "split_indices": column.clip(0).tolist(),

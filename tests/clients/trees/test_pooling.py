@@ -8,6 +8,7 @@ from fedlab.clients.trees.training_rows import TrainingRows
 from fedlab.server.trees.growing import grow
 from fedlab.workloads.trees.bins import Bins
 from fedlab.workloads.trees.experiment import Trees
+from fedlab.workloads.trees.forest import left_children
 from fedlab.workloads.trees.model import Boosted
 
 
@@ -50,8 +51,8 @@ def test_neither_columns_nor_a_parent_and_its_children_differ_by_a_few_rows():
     site, sent = TrainingRows(bins.assign(x), bins, least=5), {}
     site.start_tree(np.stack([x[:, 1] + x[:, 2], np.ones(200)], axis=1))
 
-    def ask(tree, nodes):
-        sent.update(zip(nodes, found := site.histograms(tree, nodes), strict=True))
+    def ask(columns, goes_left, nodes):
+        sent.update(zip(nodes, found := site.histograms(columns, goes_left, nodes), strict=True))
         return found
 
     tree, _ = grow(ask, bins, 1, Trees(min_leaf_rows=1), subtract=False)
@@ -60,6 +61,6 @@ def test_neither_columns_nor_a_parent_and_its_children_differ_by_a_few_rows():
         assert histogram[histogram[:, 0] > 0, 0].min() >= 5
         by_column = np.split(histogram, bins.starts[1:-1])
         assert all(own.sum(0) == pytest.approx(by_column[0].sum(0)) for own in by_column)
-        if tree.child[node] and tree.child[node] in sent:
+        if (child := left_children(tree.column)[node]) in sent:
             left = by_column[tree.column[node]][Boosted(bins, tree).left_bins(node)].sum(0)
-            assert sent[tree.child[node]][: bins.starts[1]].sum(0) == pytest.approx(left)
+            assert sent[child][: bins.starts[1]].sum(0) == pytest.approx(left)

@@ -11,7 +11,7 @@ from patients import LABELS, boosting, patients
 from sklearn.metrics import log_loss, roc_auc_score
 
 import fedlab
-from fedlab.clients.trees.half import TreesClients
+from fedlab.clients.trees.half import Group, TreesClients
 from fedlab.core import Classification, Multilabel, Node, Regression, Schema
 from fedlab.protocol.config import load_experiment
 from fedlab.server.trees import half
@@ -55,7 +55,7 @@ def test_a_level_is_one_exchange_and_a_message_holds_only_the_newest_tree(run, p
     calls = [call for sent, _ in messages for call in (sent["body"] or {}).get("calls", ())]
     third = [call["payload"]["asked"] for call in calls if call["round"] == 3]
     assert [own["step"] for own in third] == ["histograms"] * 3 + ["scores"]
-    assert [len(own["payload"]["model"]["forest"]["sizes"]) for own in third] == [1, 0, 0, 1]
+    assert [own["payload"]["first"] for own in third] == [1, 2, 2, 2]
     assert [len(own["payload"]["nodes"]) for own in third[:3]] == [1, 1, 2]
 
 
@@ -162,16 +162,14 @@ def test_what_cannot_work_is_refused(run, path, change, message, monkeypatch):
 
 
 def test_a_client_checks_a_tree_before_compiled_code_walks_it(run, path, messages):
-    from fedlab.clients.trees.half import Group
-
-    run(boosting(path, rounds=2))
+    run(boosting(path, rounds=1))
     bodies = [sent["body"] or {} for sent, _ in messages]
     clients = TreesClients(load_experiment(boosting(path)), Node({}, simulated=True))
     clients.prepare(next(body["agreed"] for body in bodies if "agreed" in body))
     payload = bodies[-1]["calls"][0]["payload"]["asked"]
     assert clients.sums("scores", Group((0,), payload, lambda _: None))
-    for name, value in (("column", 4), ("child", 0), ("child", 10**6), ("sizes", -1)):
-        own = payload["model"]["forest"][name]
+    for name, value in (("column", 4), ("column", -1), ("column", -2), ("sizes", -1)):
+        own = payload["forest"][name]
         own[0], before = value, own[0]
         with pytest.raises(ValueError, match="do not fit"):
             clients.sums("scores", Group((0,), payload, lambda _: None))

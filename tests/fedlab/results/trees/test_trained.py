@@ -82,7 +82,7 @@ def test_compare_sets_each_sites_own_trees_beside_the_federations(run, tmp_path)
 def test_a_damaged_model_is_named(run, path):
     found = run(boosting(path, rounds=1))
     tensors = found.state_dict()
-    tensors["forest/child"][0] = 10**6
+    tensors["forest/column"][0] = 10**6
     safetensors.torch.save_file(tensors, found.folder / "model.safetensors")
     with pytest.raises(fedlab.InputError, match=r"model\.safetensors is damaged"):
         fedlab.predict(found.folder, path)
