@@ -103,7 +103,7 @@ class SiteNetwork(NodeNetwork):
         }
 
     def deliver(self, half: ServerHalf, last: Checkpoint, metrics: Metrics) -> None:
-        sites = [site for site, name in enumerate(self._names) if not self._job.is_revoked(name)]
+        sites = {at: name for at, name in enumerate(self._names) if not self._job.is_revoked(name)}
         bodies = deliveries(half, self._job.folder, last, metrics, sites)
         for site, answer in self.send(wire.DELIVER, bodies).items():
             if isinstance(answer, Failure):

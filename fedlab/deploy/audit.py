@@ -1,5 +1,6 @@
 """A site's log of what left it, run by run, for a person to read."""
 
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from . import sent_log
 from .approvals import Approvals
 from .delivery import RESULTS
 from .kits import SiteKit
-from .readable import indented, moment, one_line, quoted, settings_lines, tree_lines
+from .readable import WIDTH, indented, moment, one_line, quoted, settings_lines, tree_lines
 from .request import Terms, short
 from .sent_log import Answer, Entry
 
@@ -35,16 +36,18 @@ class _Step:
         self.most_numbers = max(self.most_numbers, answer.numbers)
         self.values |= dict.fromkeys(answer.values)
 
-    def __str__(self) -> str:
-        parts = []
+    def lines(self, name: str) -> Iterator[str]:
+        line = f"{one_line(name)}: {_counted(self.count, 'answer')}"
         if self.most_arrays:
-            arrays = _counted(self.most_arrays, "array")
-            parts.append(f"up to {_counted(self.most_numbers, 'number')} in {arrays}")
+            numbers, arrays = _counted(self.most_numbers, "number"), self.most_arrays
+            line += f", each with up to {numbers} in {_counted(arrays, 'array')}"
+        if self.bytes:
+            line += f"; {self.bytes:,} bytes{' of arrays' * bool(self.most_arrays)} in all"
+        yield line
         if self.values:
-            parts.append(f"the values {', '.join(map(one_line, self.values))}")
-        held = f", each with {' and '.join(parts)}" if parts else ""
-        size = f"; {self.bytes:,} bytes{' of arrays' * bool(parts)} in all" if self.bytes else ""
-        return f"{_counted(self.count, 'answer')}{held}{size}"
+            names = ", ".join(map(one_line, self.values))
+            text = f"{'and' if self.most_arrays else 'with'} these single numbers: {names}"
+            yield from indented(textwrap.wrap(text, WIDTH, subsequent_indent="  "))
 
 
 class Record:
@@ -90,7 +93,7 @@ class Record:
 
     def later_lines(self) -> Iterator[str]:
         for name, step in self._steps.items():
-            yield f"{one_line(name)}: {step}"
+            yield from step.lines(name)
         for text, count in self._texts.items():
             yield f"The text {quoted(text)}" + f", {count:,} times" * (count > 1)
 

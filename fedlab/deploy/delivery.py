@@ -44,11 +44,23 @@ _Metric = Annotated[str, Field(max_length=500)]
 logger = logging.getLogger("fedlab")
 
 
+class _Table(BaseModel, strict=True, extra="forbid"):
+    title: str
+    cells: list[list[str]] = Field(min_length=1)
+    remarks: list[str]
+
+    def html(self) -> str:
+        header, *rows = ([*map(one_line, row)] for row in self.cells)
+        remarks = "".join(remark(one_line(text)) for text in self.remarks)
+        return table(one_line(self.title), rows, header) + remarks
+
+
 class _Delivery(BaseModel, strict=True, extra="forbid"):
     status: Literal["finished", "failed"]
     rounds: int = Field(0, ge=0)
     files: dict[_FileName, bytes] = Field({}, max_length=100)
     scores: dict[_Metric, int | float] = {}
+    tables: list[_Table] = []
     client: int = 0
     version: int | None = None
     """Of the site's own state, as the server last accepted it."""
@@ -148,12 +160,11 @@ def _write_report(
     results: RunFolder, site: str, run: str, delivery: _Delivery, settings: Mapping[str, Any]
 ) -> None:
     scores = [(one_line(name), format_number(value)) for name, value in delivery.scores.items()]
-    about = "The final model's scores on this site's own held-out rows, as the server has them."
-    if not scores:
-        about = "The server has no scores of this site alone."
+    about = "Scores here are this site's own. Those of other sites, and pooled ones, are not sent."
     files = sorted(path for path in results.path.iterdir() if path.is_file())
     body = f"""
 {remark(about)}
+{"".join(one.html() for one in delivery.tables)}
 <div class="tables"><div>
 {table("This site's scores", scores) if scores else ""}
 {table("Files", [(path.name, f"{path.stat().st_size:,} bytes") for path in files])}

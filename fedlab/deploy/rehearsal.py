@@ -124,7 +124,8 @@ class _Grid:
         except (InputError, RunError) as error:
             reason = str(error).partition("\n")[0]
             return f"The rehearsal stopped early, so a real run may send more. It said: {reason}"
-        played = f"It played {job.folder.read_summary()['rounds']:,} rounds"
+        rounds = job.folder.read_summary()["rounds"]
+        played = f"It played {rounds:,} round{'s' * (rounds != 1)}"
         if job.ends_early():
             return f"{played} in {REHEARSAL_S:g} s, and the end. Later ones may send other kinds."
         return f"{played}, which is the whole run."

@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -50,6 +50,10 @@ class ResultTable:
     remarks: Sequence[str] = ()
     main: bool = False
     """Whether the terminal shows it too."""
+    for_all_sites: bool = False
+    """Whether every real site's own report shows it. Only if it is as shared as the model."""
+    for_site: Mapping[str, Cells] = field(default_factory=dict)
+    """By a real site's name: what its own report shows in place of `cells`."""
 
     def write(self, folder: Path) -> dict[str, Any]:
         files = write_tables(folder / self.name, self.records, self.cells, self.remarks)
@@ -60,7 +64,8 @@ class ResultTable:
             for at, cell in enumerate(own)
             if isinstance(cell, Bold)
         ]
-        return {"files": files, "cells": cells, "bold": bold, "main": self.main}
+        shown = {"files": files, "cells": cells, "bold": bold, "main": self.main}
+        return shown | {"for_all_sites": self.for_all_sites, "for_site": dict(self.for_site)}
 
 
 @dataclass

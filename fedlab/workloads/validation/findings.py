@@ -69,7 +69,8 @@ def findings(
         cells.append([HEADINGS[one.metric], *shown_apart(one.found), f"{one.rows:,}", sites])
     remarks = _remarks(labels, total, scored, shown)
     title = f"Validation at {whole}" if whole != ALL else "Validation on the test rows"
-    made: list[Finding] = [ResultTable(NAME, title, records, cells, remarks, main=True)]
+    alone = {whole: cells} if len(scored) == 1 else {}
+    made: list[Finding] = [ResultTable(NAME, title, records, cells, remarks, True, for_site=alone)]
     if 1 < len(scored) <= MAX_LISTED_SITES:
         each = [
             one.record(name)
@@ -77,7 +78,10 @@ def findings(
             for one in measure(schema, labels, own, drawn=False)[0]
             if not one.label or len(labels) == 1
         ]
-        made.append(ResultTable(f"{NAME}-by-site", "Validation by site", each, site_cells(each)))
+        header, *lines = listed = site_cells(each)
+        apart = {line[0]: [header, line] for line in lines}
+        title = "Validation by site"
+        made.append(ResultTable(f"{NAME}-by-site", title, each, listed, for_site=apart))
     return made + calibration_findings(calibration, schema, labels, figure)
 
 

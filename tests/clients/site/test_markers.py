@@ -186,6 +186,7 @@ def test_a_run_finishes_and_no_marker_leaves(kits, workload, write, changes):
     papers = [workload] if workload in ("condensation", "proteinssa") else []  # for their models
     results = kits.run(*papers, settings, *changes.split())
     assert results.status == "finished"
+    assert all([*kit.state.glob("runs/*/results/report.html")] for kit in kits.kits.values())
     assert not markers_at_the_server(kits)
 
 

@@ -53,6 +53,17 @@ def test_a_site_predicts_with_its_personal_model(sites, run, stopping):
         fedlab.predict(received(sites, "east"), rows, client="west")
 
 
+def test_a_site_gets_trees_and_its_own_line_of_the_table_by_site(sites):
+    results = sites.run({"workload": "trees", "rounds": 2, "data": scaffold(sites.data)["data"]})
+    rows, folder = sites.data / "east.csv", received(sites, "north")
+    assert fedlab.predict(folder, rows).equals(fedlab.predict(results.folder, rows))
+    (by_site,) = [one["cells"] for one in results.findings if one["title"] == "Validation by site"]
+    (own,) = wire.read(sites.deliveries["north"][0])["body"]["tables"]
+    assert len(by_site) == 4 and own["cells"] == [by_site[0], by_site[2]]
+    page = (folder / "report.html").read_text()
+    assert "<td>north</td>" in page and "<td>west</td>" not in page
+
+
 def test_a_site_gets_a_bandits_policy(sites):
     data = scaffold(sites.data)["data"]
     results = sites.run({"workload": "bandit", "data": data, "bandit.horizon": 7})
@@ -103,6 +114,8 @@ def test_nothing_that_the_server_sends_lands_outside_or_becomes_markup(sites, tm
     config["model"] = {"name": "unlisted:Descent"}
     assert not delivered(run={"config": json.dumps(config)})
     assert files() == before
-    assert delivered(scores={"<script>\x1b": 1.0})
+    text = "<script>\x1b"
+    table = {"title": text, "cells": [[text], [text]], "remarks": [text]}
+    assert delivered(scores={text: 1.0}, tables=[table])
     page = (received(sites, "east") / "report.html").read_text()
     assert "&lt;script&gt;" in page and "<script>" not in page and "\x1b" not in page

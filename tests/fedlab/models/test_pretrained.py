@@ -211,6 +211,9 @@ def test_sites_load_only_the_base_that_they_allow(sites, run, tmp_path):
     for site in NAMES:
         allow(site, shutil.copytree(tiny("bert"), tmp_path / site))
     real = sites.run(experiment)
+    (received,) = sites.kits["east"].state.glob("runs/*/results")
+    assert fedlab.load(received).config["model"]["id"] == str(tmp_path / "east")
+    assert fedlab.predict(received, ["good"]).equals(fedlab.predict(real.folder, ["good"]))
     assert real.state_dict().keys() == run(experiment).state_dict().keys()
     assert not any(
         TEXTS[0].encode() in bytes(str(reply), "utf8") for reply in sites.replies["east"]
