@@ -2,7 +2,8 @@
 
 import json
 import tomllib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -130,24 +131,28 @@ class Adaptation(Settings):
 
     def new_name(self, name: str) -> str:
         """The experiment's name of a column, given that or the file's. Its own wins a tie."""
-        if folded_column(name) in map(folded_column, self.rename.values()):
-            return name
-        return self._renamed(name)
+        key = folded_column(name)
+        return name if key in self._old_names else self._new_names.get(key, name)
 
     def meanings(self, name: str) -> list[str]:
         """`new_name`, and another if the file calls a different column so."""
-        return [*dict.fromkeys([self.new_name(name), self._renamed(name)])]
+        renamed = self._new_names.get(folded_column(name), name)
+        return [*dict.fromkeys([self.new_name(name), renamed])]
 
-    def _renamed(self, name_in_file: str) -> str:
-        new = {folded_column(old): new for old, new in self.rename.items()}
-        return new.get(folded_column(name_in_file), name_in_file)
-
-    def in_file(self, names: Sequence[str]) -> list[str]:
+    def in_file(self, names: Iterable[str]) -> list[str]:
         """The file's names of these columns, less those that it has only under a new name."""
-        old = {folded_column(new): old for old, new in self.rename.items()}
-        gone = {*map(folded_column, self.rename)} - {*old}
-        keys = map(folded_column, names)
-        return [old.get(k, name) for name, k in zip(names, keys, strict=True) if k not in gone]
+        old, keys = self._old_names, [(name, folded_column(name)) for name in names]
+        return [
+            old.get(key, name) for name, key in keys if key in old or key not in self._new_names
+        ]
+
+    @cached_property
+    def _new_names(self) -> dict[str, str]:
+        return {folded_column(old): new for old, new in self.rename.items()}
+
+    @cached_property
+    def _old_names(self) -> dict[str, str]:
+        return {folded_column(new): old for old, new in self.rename.items()}
 
 
 def _require_distinct(names: Iterable[str], meaning: Callable[[str], str], problem: str) -> None:

@@ -1,5 +1,6 @@
 """Reads a file under the rules of an `Adaptation`."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from scipy.sparse import issparse
 from fedlab.base.errors import InputError, suggest
 
 from .adaptation import Adaptation, Conversion, Value
+from .names import folded_column
 from .readers.cells import MISSING, CellError, coded
 from .readers.columns import CellRules, read_columns
 from .spelling import plain_number, value_keys
@@ -83,9 +85,9 @@ class _Adapter:
                 )
             elif self._strict:
                 raise self._no_column("rename", old)
+        uses = Counter(folded_column(column.name) for column in columns)
         for column, name in zip(columns, table.names, strict=True):
-            others = [other.name for other in columns] if column.name != name else []
-            if sum(_is_among(other, [column.name]) for other in others) > 1:
+            if column.name != name and uses[folded_column(column.name)] > 1:
                 raise InputError(
                     f"rename: {table.source} already has a column '{column.name}'. Rename it too."
                 )
@@ -145,7 +147,9 @@ class _Adapter:
         # A new number has a decimal point, whichever mark the file's own numbers have.
         numbers = [_number(own) for own in new]
         rest = [text if np.isnan(n) else "" for text, n in zip(texts, numbers, strict=True)]
+        declared = typed and column.declared
         column, values = self._typed(name, rest, rows, typed)
+        column = replace(column, declared=declared)
         if column.categories is None and column.notation not in DATES:
             given = np.array([*numbers, np.nan])[rows]
             self._table = self._table.with_column(column, np.where(np.isnan(given), values, given))

@@ -93,5 +93,7 @@ def _refusal(status: int) -> str:
     if status >= 500:
         return "the server's SuperLink has failed. Its log tells why."
     if status == 401:
-        return "the server refuses this machine's signature. Set the clock."
+        return (
+            "the server refuses this machine's signature: the site is revoked, or its clock is off."
+        )
     return "the server refuses this key: it is not registered, is revoked, or is in use elsewhere."

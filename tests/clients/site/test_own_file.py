@@ -1,10 +1,12 @@
 """A real site whose file has its own names, codes and units, from training to prediction."""
 
+import re
 import warnings
 
+import numpy as np
 import pandas as pd
 import pytest
-from kit import assert_same_models
+from kit import ROOT, assert_same_models
 from sites import scaffold
 from workers import WorkedSites
 
@@ -79,6 +81,26 @@ def test_the_model_that_a_site_receives_reads_rows_as_that_site_writes_them(site
     (received,) = sites.kits["east"].state.glob("runs/*/results")
     own = pd.read_csv(sites.data / "east.csv")
     pd.testing.assert_frame_equal(fedlab.predict(received, own), fedlab.predict(folder, agreed))
+
+
+def test_the_walk_through_trains_and_predicts(sites, tmp_path):
+    page = (ROOT / "docs/deployment.md").read_text("utf-8")
+    rules, experiment = re.findall(r"^```toml\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[:2]
+    age = np.arange(200) % 80 + 10
+    rows = pd.DataFrame(
+        {"patient": range(200), "age": age, "sex": ["F", "M"] * 100, "chol": 193.35}
+    )
+    rows["outcome"] = np.where(age > 50, "ill", "well")
+    own = rows.rename(columns={"age": "Alter"}).replace({"F": "w", 193.35: 5})
+    for name, table in (("east", rows), ("north", rows), ("west", own)):
+        table.to_csv(sites.data / f"{name}.csv", index=False)
+    with (sites.kits["west"].path / "site.toml").open("a") as settings:
+        settings.write(f"\n{rules}")
+    (path := tmp_path / "experiment.toml").write_text(experiment)
+    WorkedSites(sites.folder).run(path, "clients.count=3", "strategy.name=scaffold", "rounds=5")
+    (received,) = sites.kits["west"].state.glob("runs/*/results")
+    found = fedlab.predict(received, own.drop(columns="outcome"), keep="patient")
+    assert (found.prediction == rows.outcome).mean() > 0.9
 
 
 def test_other_rules_cannot_continue_a_run(sites, agreed, run):
