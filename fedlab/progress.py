@@ -71,9 +71,8 @@ class Lines(Observer):
         results = load(folder)
         summary = results.summary
         seconds = summary["timing"]["rounds_s"]
-        self.say(
-            f"{summary['status'].capitalize()} after {summary['rounds']} rounds, {seconds:.1f} s."
-        )
+        rounds = f"{summary['rounds']} round{'s' * (summary['rounds'] != 1)}"
+        self.say(f"{summary['status'].capitalize()} after {rounds}, {seconds:.1f} s.")
         if summary.get("diverged"):  # its error says what to try
             return
         if "unscored" in summary:

@@ -25,6 +25,9 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    "≈": r"$\approx$",
+    "≥": r"$\geq$",
+    "∞": r"$\infty$",
     "[": "{[}",  # after a line break, [ and * would be read as its options
     "*": "{*}",
 }

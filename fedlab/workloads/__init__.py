@@ -9,6 +9,7 @@ NAMES = {
         "external-validation": ".validation.experiment:ExternalValidation",
         "glm": ".glm.experiment:GlmExperiment",
         "survival": ".survival.experiment:SurvivalExperiment",
+        "describe": ".describe.experiment:DescribeExperiment",
         "flower-app": ".flower_app:FlowerAppExperiment",
         "trees": ".trees.experiment:TreesExperiment",
     },

@@ -28,6 +28,7 @@ FEDERATED = [
     ("inco", "rounds=2 cka.clients=3 strategy.name=moon"),
     ("vertical", "rounds=2 train.batch_size=1000 split.generations=2"),
     ("fedpop", "rounds=3 tune.members=3"),
+    ("describe", "describe.columns=pixel_3_3 describe.figures=false"),
     ("dmabo", "rounds=3"),
     ("eigengame", "rounds=3"),
     ("eigengame", "rounds=3 eigengame.distribute=players"),

@@ -15,6 +15,7 @@ EXPERIMENTS = (
         "condensation": "rounds=1 clients.count=2 condense.networks=1 model.width=2 "
         "learner.networks=1 learner.epochs=1",
         "dag-marl": " ".join(contracts.TEAMS[1:]),
+        "describe": "describe.columns=pixel_3_3 describe.figures=false",
         "fairret": " ".join(contracts.GROUPS[1:]),
         "fedpop": "rounds=3 tune.members=3",
         "fedprox-synthetic": "train.epochs=1 data.devices=10",
@@ -43,6 +44,7 @@ EXPERIMENTS = (
 )
 """What makes an experiment small, if two rounds do not."""
 CPU_ONLY = {
+    "describe",
     "dmabo",
     "eigengame",
     "graph-matching",

@@ -139,6 +139,8 @@ CASES = [
     ("supervised", texts, "rounds=1"),
     ("supervised", images, "rounds=1"),
     ("trees", labelled, "rounds=2 trees.depth=3"),
+    ("describe", labelled, "describe.by=ward describe.figures=false"),
+    ("describe", labelled, "describe.by=outcome describe.figures=false secure_aggregation={}"),
     ("bandit", labelled, "bandit.horizon=7"),
     ("logs", log, "rounds=1"),
     ("eigengame", labelled, "rounds=2 eigengame.components=2"),

@@ -1,0 +1,1 @@
+"""The server half of `describe`: the table that opens a clinical paper."""
