@@ -42,8 +42,13 @@ class TreesClients(TabularClients[TreesExperiment]):
     """A payload's `forest` has the trees from the `first` on, if there are any. A client's state
     has the `bins`, which come with tree 0, and its `margins` after the earlier trees."""
 
+    @property
+    def min_count(self) -> int:
+        """The fewest people behind a bin that it sends."""
+        return self.node.disclosure.min_count
+
     def describe(self, shard: range) -> Tree:
-        found = super().describe(shard) | {"min_count": self.node.disclosure.min_count}
+        found = super().describe(shard) | {"min_count": self.min_count}
         found["central_test"] = self.data.central_test
         if not shares_scores(self.node.config):
             found |= {"testers": [], "validators": []}
@@ -55,7 +60,7 @@ class TreesClients(TabularClients[TreesExperiment]):
         self._objective = Objective.of(task, schema)
         self._validation = Validation(schema, task, self.experiment.metrics)
         self.data.prepare(schema)
-        self._rules, self._columns = self.node.disclosure, len(schema.features)
+        self._columns = len(schema.features)
         self._treeless: Boosted | None = None
         self._margins: dict[tuple[int, tuple[int, ...]], Margins] = {}
         self._training: dict[tuple[int, ...], TrainingRows] = {}
@@ -96,14 +101,16 @@ class TreesClients(TabularClients[TreesExperiment]):
         cuts, pool = Bins(**group.payload), self.data.train(group.clients)
         cuts.check(self._columns)
         numbers, counts = pool.row_numbers(), np.zeros(cuts.starts[-1])
-        people, least = self._people(numbers), self._rules.min_count
+        people, least = self._people(numbers), self.min_count
         for column in np.flatnonzero(cuts.sizes > 2).tolist():
             values, size = pool.rows.inputs.numpy()[numbers, column], cuts.sizes[column]
             own = counts[cuts.starts[column] : cuts.starts[column + 1]]
             if least == 1:
                 own[:] = np.bincount(cuts.assign_column(column, np.sort(values)), minlength=size)
                 continue
-            cells, whose = np.unique([cuts.assign_column(column, values), people], axis=1).copy()
+            # A person counts once in a cell, however many of their rows it holds.
+            pairs = np.unique(people * size + cuts.assign_column(column, values))
+            whose, cells = np.divmod(pairs, size)
             pooled = pooled_bins(cells.astype(np.uint16), whose, size, False, least)
             own[:] = headcount(pooled[cells], size, whose)
         return {"counts": counts}
@@ -116,7 +123,7 @@ class TreesClients(TabularClients[TreesExperiment]):
         if is_root or self._grown.get(clients) != trees:  # or it has restarted within a tree
             held = self._advanced(TRAIN, group, model)
             if clients not in self._training:
-                site = self._people(held.numbers), self._rules.min_count
+                site = self._people(held.numbers), self.min_count
                 self._training[clients] = TrainingRows(held.binned, model.bins, *site)
             derivatives, loss = self._objective.derivatives(held.margins, held.targets)
             self._training[clients].start_tree(derivatives)
@@ -137,7 +144,7 @@ class TreesClients(TabularClients[TreesExperiment]):
             found = Predictions.none(self.schema)
             if shares_scores(self.node.config):
                 found = self._predictions(part, self._advanced(part, group, model))
-            own = self._validation.sums(found, self._rules, pooled)
+            own = self._validation.sums(found, self.node.disclosure, pooled)
             sums |= {f"{split}/{name}": own[name] for name in own}
         return sums
 

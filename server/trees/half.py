@@ -171,7 +171,7 @@ class TreesServer(TabularServer[TreesExperiment]):
         return Boosted(model.bins, model.forest + tree), nodes, losses[0]
 
     def _sum(self, federation: Federation, step: str, shapes: Shapes, payload: Tree) -> Arrays:
-        if federation.simulated and not self.experiment.secure_aggregation:
+        if federation.simulated and self._least == 1 and not self.experiment.secure_aggregation:
             step, payload = "jointly", {"step": step, "payload": payload}
         return self.sum(federation, step, shapes, payload)
 
