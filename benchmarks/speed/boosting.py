@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from table import Table
 
-ROWS, TEST_ROWS, FACTORS, REPEATS = 32_561, 16_281, (1, 3, 10), 5
+ROWS, TEST_ROWS, FACTORS, REPEATS = 32_561, 16_281, (1, 3, 10), 3
 LEVELS = 9, 16, 7, 15, 6, 5, 2, 42
 
 

@@ -14,7 +14,9 @@ commands = typer.Typer()
 
 @commands.command()
 def evaluate(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finished supervised run.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A finished run of supervised or trees.")
+    ],
     file: Annotated[
         Path | None, typer.Argument(help="Labelled rows. By default, the run's own test rows.")
     ] = None,

@@ -14,7 +14,9 @@ commands = typer.Typer()
 
 @commands.command()
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A finished supervised run.")],
+    run: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A finished run of supervised or trees.")
+    ],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     merge: Annotated[
         bool, typer.Option("--merge", help="Write the whole model, with its adapter folded in.")

@@ -14,7 +14,9 @@ commands = typer.Typer()
 
 @commands.command()
 def predict(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finished supervised run.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A finished run of supervised or trees.")
+    ],
     file: Annotated[Path, typer.Argument(help="New rows, images, or texts line by line.")],
     client: Annotated[
         str | None, typer.Option(help="Use this client's personal model, by name or number.")

@@ -22,7 +22,7 @@ def review_learning(history: Sequence[Metrics], constant: Metrics, test_rows: fl
             f"Warning: {found[1]}, while train_loss fell. Try fewer rounds, [early_stopping], "
             "train.weight_decay or a lower train.lr."
         )
-    if history and (shortfall := _shortfall(history[-1], constant, test_rows)):
+    if history and (shortfall := shortfall_of(history[-1], constant, test_rows)):
         advice = "a lower train.lr" if warnings else "another train.lr, lower first, or more rounds"
         warnings.append(
             f"Warning: the model is no better than a constant prediction, or only within the "
@@ -56,7 +56,7 @@ def _smoothed(history: Sequence[Metrics], name: str) -> list[float]:
     return [statistics.fmean(values[end - width : end]) for end in range(width, len(values) + 1)]
 
 
-def _shortfall(final: Mapping[str, float], constant: Metrics, test_rows: float) -> str | None:
+def shortfall_of(final: Mapping[str, float], constant: Metrics, test_rows: float) -> str | None:
     """The figures beside the constant's, unless one of them shows that the model is better."""
     split = next((s for s in ("test", "validation", "train") if f"{s}_loss" in final), "test")
     own = {name: final[f"{split}_{name}"] for name in constant if f"{split}_{name}" in final}

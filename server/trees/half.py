@@ -26,13 +26,14 @@ from fedlab.workloads.trees.experiment import TreesExperiment
 from fedlab.workloads.trees.forest import Forest
 from fedlab.workloads.trees.model import Boosted, TreeSchema
 from fedlab.workloads.trees.objective import Objective
-from fedlab.workloads.validation.findings import MAX_LISTED_SITES
+from fedlab.workloads.validation.findings import MAX_LISTED_SITES, ROWS
 from fedlab.workloads.validation.sums import Validation, added
 
 from ..tabular.half import Arrays, TabularServer
 from .edges import agree_on_edges
 from .findings import tree_findings
 from .growing import grow
+from .review import review_trees
 
 MAX_LEVEL_NUMBERS = 1 << 26
 """In the histograms of one level: 512 MiB."""
@@ -44,6 +45,7 @@ class TreesServer(TabularServer[TreesExperiment]):
     schema: TreeSchema
     _least = 1
     """The largest min-count of any site."""
+    _test_rows = 0.0
 
     def agree(self, descriptions: list[Tree]) -> Tree:
         # Not part of what is agreed, which a resumed run must find unchanged.
@@ -66,6 +68,7 @@ class TreesServer(TabularServer[TreesExperiment]):
         task = experiment.task_for(schema)
         self._objective = Objective.of(task, schema)
         self._validation = Validation(schema, task, experiment.metrics)
+        self._check_size(2 * len(self._features))  # at least, and already before any exchange
         self._pools = dict.fromkeys(
             ("test", "validation"), experiment.evaluation.pooled == "always"
         )
@@ -108,6 +111,11 @@ class TreesServer(TabularServer[TreesExperiment]):
             metrics |= self._scores(federation, newest, ["test", "validation"])
             if stopping:
                 scores = {n: v for n, v in metrics.items() if n.startswith("validation_")}
+                if stopping.watched not in scores:
+                    federation.note(
+                        f"Warning: early stopping skips rounds without a {stopping.watched}, which "
+                        "needs enough validation rows of each class at every site. Try its default."
+                    )
                 state = stopping.watch(state, {"round": federation.round, "scores": scores})
         return state, metrics
 
@@ -134,12 +142,24 @@ class TreesServer(TabularServer[TreesExperiment]):
         findings, figures = list[Finding](), self.experiment.evaluation.figures
         if self.testers:
             total, by_site = self._final_sums(federation, trees)
-            final |= self._validation.metrics(total)
+            final, self._test_rows = final | self._validation.metrics(total), float(total[ROWS])
             findings += self._validation.findings(total, by_site, figures)
             if self.experiment.metrics:
                 write_plots(folder, self._validation.plots(total))
+        elif self.experiment.metrics:
+            federation.note("The metrics need test rows. Set data.test_fraction=0.2.")
+        self._has_split = bool(model.forest.sizes.max() > 1)
+        if self._least > 1:
+            federation.note(
+                "Sites with a min_count pool their small bins, so the trees differ a little from "
+                "those of the pooled rows."
+            )
         write_findings(folder, findings + tree_findings(model, nodes, self.schema, figures))
         return final
+
+    def review(self, history: list[Metrics]) -> list[str]:
+        constant = self._validation.task.constant_scores(self.schema)
+        return review_trees(history, constant, self._test_rows, self._has_split)
 
     def without_trees(self, federation: Federation) -> Boosted:
         """The model before round 1: the bins, on which the clients agree here."""
@@ -150,7 +170,7 @@ class TreesServer(TabularServer[TreesExperiment]):
         for place, own in zip(numeric, found, strict=True):
             edges[place] = own
         bins = Bins.of(edges, [own.categories is not None for own in self._features])
-        self._check_size(bins)
+        self._check_size(int(bins.starts[-1]))
         return Boosted(bins, Forest.of_leaves([], bins, self._objective.width))
 
     def with_tree(self, model: Boosted, federation: Federation) -> tuple[Boosted, Arrays, float]:
@@ -184,14 +204,14 @@ class TreesServer(TabularServer[TreesExperiment]):
         counts = self._sum(federation, "counts", shapes, cells.to_tree())["counts"]
         return [counts[cells.starts[at] + 1 : cells.starts[at + 1]] for at in places]
 
-    def _check_size(self, bins: Bins) -> None:
+    def _check_size(self, bins: int) -> None:
         settings = self.experiment.trees
         nodes = min(2 ** (settings.depth - 1), max(self.schema.rows // settings.min_leaf_rows, 1))
-        numbers = nodes * int(bins.starts[-1]) * (1 + 2 * self._objective.width)
+        numbers = nodes * bins * (1 + 2 * self._objective.width)
         if numbers > MAX_LEVEL_NUMBERS:
             raise InputError(
-                f"the histograms of one level come to {numbers:,} numbers, past the limit of "
-                f"{MAX_LEVEL_NUMBERS:,}. Lower trees.depth or trees.bins, or use fewer columns."
+                f"the histograms of one level come to at least {numbers:,} numbers, past the limit "
+                f"of {MAX_LEVEL_NUMBERS:,}. Lower trees.depth or trees.bins, or use fewer columns."
             )
 
     def _scores(self, federation: Federation, trees: Tree, splits: list[str]) -> Metrics:

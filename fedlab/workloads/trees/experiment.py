@@ -50,9 +50,11 @@ class TreesExperiment(TabularExperiment):
     """More metrics, each a name or a table."""
 
     @model_validator(mode="after")
-    def _scores_fit(self) -> Self:
+    def _settings_apply(self) -> Self:
         if self.evaluation.function:
             raise ValueError("evaluation.function takes a PyTorch module. Use metrics for trees.")
+        if self.source.crop or self.source.flip:
+            raise ValueError("trees see each row as it is. Remove data.crop and data.flip.")
         if self.metrics and self.evaluation.pooled == "never":
             raise ValueError("metrics are pooled, but evaluation.pooled is never. Remove one.")
         return self

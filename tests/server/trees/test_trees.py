@@ -97,6 +97,34 @@ def test_the_scores_and_tables_are_those_of_the_model(run, path, tmp_path):
         assert 1 / (1 + math.exp(-margin)) == pytest.approx(risks[place], abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ("", None),
+        ("trees.min_leaf_rows=500", "no tree has a split"),
+        ("trees.lr=1.0 trees.min_leaf_rows=1 trees.l2=0.01", "overfit"),
+        ('data.ignore=["age","dose_[mg]","ward","stage","days"]', "no better than a constant"),
+    ],
+)
+def test_a_result_that_looks_wrong_says_so(run, path, change, warning):
+    changes = [own.replace("_[", " [") for own in change.split()]
+    found = [own for own in run(boosting(path), *changes).summary["notes"] if "Warning" in own]
+    assert warning in found[-1] if warning else not found
+
+
+@pytest.mark.filterwarnings("ignore:.*far outside")
+def test_a_listed_metric_sees_the_sensitive_groups(run, path, tmp_path):
+    for name, seed in (("rows", 0), ("test", 1)):
+        rows = patients(seed=seed).assign(old=lambda rows: np.where(rows["age"] > 60, "y", "n"))
+        rows.to_csv(tmp_path / f"{name}.csv", index=False)
+    data = {"sensitive": "old", "test_path": str(tmp_path / "test.csv")}
+    found = run(boosting(path, metrics=["fairness"]), {"data": data})
+    risks = fedlab.predict(found.folder, rows)["p(yes)"]
+    expected = (risks.groupby(rows["old"]).mean() / risks.mean() - 1).abs().max()
+    assert found.metrics["test_demographic_parity_violation"] == pytest.approx(expected, abs=1e-5)
+    assert found.plots
+
+
 def leaf(tree, row):
     node = tree.loc[0]
     while pd.notna(node["column"]):

@@ -79,6 +79,19 @@ def test_compare_sets_each_sites_own_trees_beside_the_federations(run, tmp_path)
     assert table["alone"]["large"] == pytest.approx(by_itself.metrics["test_rmse"], rel=0.15)
 
 
+def test_a_site_that_is_left_out_is_scored_by_the_trees_of_the_others(run, tmp_path):
+    (folder := tmp_path / "sites").mkdir()
+    for seed, name in enumerate("ab"):
+        patients(300, seed).to_csv(folder / f"{name}.csv", index=False)
+    experiment = boosting(folder, clients={})
+    options = {"out": tmp_path / "left-out", "jobs": 1, "seeds": 1, "quiet": True}
+    table = fedlab.compare(experiment, leave_one_site_out=True, **options).table()
+    files = {"path": str(folder / "a.csv"), "test_path": str(folder / "b.csv")}
+    expected = run(experiment, {"data": files}).metrics["test_auroc"]
+    found = table.set_index(["site", "metric"])["estimate"]["b", "auroc"]
+    assert found == pytest.approx(expected, abs=1e-9)
+
+
 def test_a_damaged_model_is_named(run, path):
     found = run(boosting(path, rounds=1))
     tensors = found.state_dict()
