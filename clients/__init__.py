@@ -1,7 +1,8 @@
 """The ClientApp, and all that runs beside private data."""
 
+from .site.private_join import PrivateJoin
 from .supervised.half import SupervisedClients
 from .supervised.nested import NestedClients
 from .training.collecting import Collected, CollectingClients
 
-__all__ = ["Collected", "CollectingClients", "NestedClients", "SupervisedClients"]
+__all__ = ["Collected", "CollectingClients", "NestedClients", "PrivateJoin", "SupervisedClients"]

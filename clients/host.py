@@ -6,7 +6,7 @@ from fedlab.base.codec import size_in_bytes
 from fedlab.core import Client, Experiment, Node, Reply, Tensors, Tree, Update
 from fedlab.protocol.engine import Store
 from fedlab.protocol.updates import Dropped, Shapes, StackedUpdates, shapes_of
-from fedlab.protocol.wire import Exchange, NodeAnswer, NodeCall, node_answer
+from fedlab.protocol.wire import BEFORE_AGREEMENT, Exchange, NodeAnswer, NodeCall, node_answer
 from fedlab.protocol.workload import Request, find_step
 
 from .failures import failure
@@ -34,7 +34,7 @@ class Host:
         self._prepared = True
 
     def exchange(self, message: Exchange) -> list[NodeAnswer]:
-        if not self._prepared:
+        if not self._prepared and any(c["round"] != BEFORE_AGREEMENT for c in message["calls"]):
             self._half.prepare(self.store.get(*_AGREEMENT))
             self._prepared = True
         answers = []

@@ -1,7 +1,8 @@
 """The ServerApp, and all that coordinates."""
 
+from .private_join import private_join
 from .supervised.half import SupervisedServer
 from .supervised.nested import NestedServer
 from .training.collecting import CollectingServer
 
-__all__ = ["CollectingServer", "NestedServer", "SupervisedServer"]
+__all__ = ["CollectingServer", "NestedServer", "SupervisedServer", "private_join"]

@@ -16,6 +16,7 @@ from fedlab.protocol.coverage import Coverage
 from fedlab.protocol.origin import check_data, origin_of
 from fedlab.protocol.run_folder import is_disk_full, write_atomically
 from fedlab.protocol.updates import tells_divergence
+from fedlab.protocol.wire import BEFORE_AGREEMENT
 
 from .federation import RoundFederation
 from .interrupts import deferred_interrupt
@@ -51,7 +52,9 @@ class Loop:
     def _set_up(self, job: Job) -> None:
         if by_release_1 := job.resuming and started_by_release_1(job.folder):
             self._nodes.resume_release_1()
-        agreed = self._half.agree(self._nodes.describe())
+        before = Checkpoint(None, None, round=BEFORE_AGREEMENT - 1)
+        early = RoundFederation(self._nodes, before, [], lambda text: None, None, job)
+        agreed = self._half.agree(self._half.negotiate(self._nodes.describe(), early))
         simulated = self._nodes.simulated
         origin = origin_of(job.experiment, job.folder, simulated)
         if by_release_1:

@@ -21,6 +21,8 @@ from .confinement import confined_experiment, only_allowed_code
 from .gate import SiteHost, admit
 from .privacy_limit import check_privacy_limit
 
+_AFTER_RELEASE_1 = "after-release-1"
+
 
 class Site:
     """Keeps the current run's host, with its data, between the messages that one process gets."""
@@ -45,9 +47,9 @@ class Site:
                 experiment = confined_experiment(json.loads(run["config"]), folder)
                 check_privacy_limit(experiment, config, run["id"])
                 tune_process(experiment.threads)
-                node = Node(
-                    config, simulated=False, folder=folder, resumes_release_1="release" in run
-                )
+                # Release 1 disclosed more, so the server's word alone does not bring it back.
+                is_old = "release" in run and not (folder / _AFTER_RELEASE_1).exists()
+                node = Node(config, simulated=False, folder=folder, resumes_release_1=is_old)
                 admit(experiment, node)
                 self._current = key, SiteHost(experiment, node, DiskStore(folder))
             host = self._current[1]
@@ -63,6 +65,7 @@ def _configuration(own: Mapping[str, Any], run: Tree, folder: Path) -> dict[str,
         peers = _read_peers(Path(own["peers"]), run.get("federation", run["sites"]), own["name"])
         chosen = [peer for peer in peers if peer["name"] in run["sites"]]
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        (folder / _AFTER_RELEASE_1).touch()
         write_atomically(frozen, (json.dumps(dict(enumerate(chosen)), indent=2) + "\n").encode())
     names = [peer["name"] for peer in _read_peers(frozen, run["sites"], own["name"])]
     kept_back = "state", "modules", "models"

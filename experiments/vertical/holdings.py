@@ -23,7 +23,7 @@ class Holding:
     tables: list[Table]
     """Its rows, followed by the test rows if those come apart."""
     keys: np.ndarray
-    """For each row, a hash of its id."""
+    """For each row, a hash of its id. Guesses can reverse it, so it stays with the party."""
 
     def rows(self, keys: np.ndarray) -> np.ndarray:
         order = self.keys.argsort()
@@ -54,8 +54,12 @@ class Holdings:
                 "each party has its own file. Remove split.columns and data.test_path."
             )
 
+    @property
+    def are_files(self) -> bool:
+        return bool(self._files)
+
     def describe(self, shard: range) -> Tree:
-        """The party with the labels holds rows out. Party 0's node splits a single table."""
+        """With the keys. The party with the labels holds rows out, and party 0 splits one table."""
         found: Tree = {"parties": {}}
         if not (self._files or 0 in shard):
             return found
@@ -120,14 +124,19 @@ def _as_columns(table: Table) -> Table:
 
 def _keys(table: Table, name: str) -> np.ndarray:
     column, values = table.column(name)
-    if np.isnan(values).any():
-        raise InputError(f"{table.source}: row {np.isnan(values).argmax() + 1} has no '{name}'.")
-    ids = [column.categories[int(v)] if column.categories else f"{v:.17g}" for v in values.tolist()]
+    levels = column.categories
+    ids = ["" if v != v else levels[int(v)] if levels else f"{v:.17g}" for v in values.tolist()]
+    return id_keys(ids, name, table.source)
+
+
+def id_keys(ids: list[str], name: str, source: object) -> np.ndarray:
+    if "" in ids:
+        raise InputError(f"{source}: row {ids.index('') + 1} has no '{name}'.")
     folded = (unicodedata.normalize("NFKC", text).casefold().encode() for text in ids)
     hashes = (hashlib.blake2b(text, digest_size=8).digest() for text in folded)
     keys = np.frombuffer(b"".join(hashes), "<i8")
     _, first, counts = np.unique(keys, return_index=True, return_counts=True)
     if (counts > 1).any():
         twice = ids[first[counts > 1].min()]
-        raise InputError(f"{table.source} has several rows with the {name} '{twice[:40]}'.")
+        raise InputError(f"{source} has several rows with the {name} '{twice[:40]}'.")
     return keys

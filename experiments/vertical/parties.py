@@ -3,35 +3,36 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
+from fedlab.clients import PrivateJoin
 from fedlab.core import Client, ClientHalf, InputError, Node, Tree, Update, find, seeded_torch, step
 
 from .experiment import Vertical
 from .holdings import TRAIN, Holding, Holdings
+from .network import PART_FILE, party_network
 
-PART_FILE = "part.safetensors"
 _BLOCK_ROWS = 4096
-
-
-def layers(*widths: int) -> nn.Sequential:
-    pairs = ((nn.Linear(*pair), nn.ReLU()) for pair in pairwise(widths))
-    return nn.Sequential(*(layer for pair in pairs for layer in pair))
 
 
 class Party:
     """One party's rows in the agreed order, and its part of the network."""
 
     def __init__(
-        self, experiment: Vertical, number: int, holding: Holding, agreed: Tree, node: Node
+        self,
+        experiment: Vertical,
+        number: int,
+        holding: Holding,
+        rows: np.ndarray,
+        agreed: Tree,
+        node: Node,
     ) -> None:
-        self._rows, source = holding.rows(agreed["keys"]), holding.source.with_optional_labels()
+        self._rows, source = rows, holding.source.with_optional_labels()
         self.schema = schema = source.schema_for(
             holding.tables[0], self._rows[agreed["parts"] == TRAIN], node
         )
@@ -40,17 +41,13 @@ class Party:
             blocks: list[Any] = [schema.encode_inputs(table) for table in holding.tables]
             dense = [b if isinstance(b, Tensor) else torch.from_numpy(b.toarray()) for b in blocks]
             self._inputs = torch.cat(dense)
-        self.network, model = nn.ModuleDict(), experiment.model
+        elif number != agreed["holder"]:
+            raise InputError(f"{holding.name} has no column to contribute.")
         with seeded_torch(experiment.seed, "party", number):
-            if schema.columns:
-                self.network["bottom"] = layers(self._inputs.shape[1], *model.bottom)
-            elif number != agreed["holder"]:
-                raise InputError(f"{holding.name} has no column to contribute.")
-            if number == agreed["holder"]:
-                received = (experiment.population - (not schema.columns)) * model.bottom[-1]
-                self.network["top"] = layers(received, *model.top, len(schema.outputs))[:-1]
-                self.task = find("task", schema.task)(name=schema.task).fitted(schema)
-                self._targets = _targets(schema, holding, self._rows)
+            self.network = party_network(experiment, schema, number == agreed["holder"])
+        if number == agreed["holder"]:
+            self.task = find("task", schema.task)(name=schema.task).fitted(schema)
+            self._targets = _targets(schema, holding, self._rows)
         self.first_weights = deepcopy(self.network.state_dict())
 
     def embedding(self, rows: np.ndarray) -> Tensor:
@@ -83,16 +80,31 @@ class Parties(ClientHalf[Vertical]):
         self._holdings = Holdings(experiment, node)
         self._train_in = experiment.train.by_round()
         self._parties: dict[int, Party] = {}
+        self._joins: dict[int, PrivateJoin] = {}
         self._shard = range(0)
+        # The rows of one table need no join, and a run of release 1 has been joined by its keys.
+        self._joins_privately = self._holdings.are_files and not node.resumes_release_1
 
     def describe(self, shard: range) -> Tree:
         self._shard = shard
-        return self._holdings.describe(shard)
+        found = self._holdings.describe(shard)
+        if self._joins_privately:
+            for number, own in found["parties"].items():
+                keys = own.pop("keys")
+                join = self._join(number, keys)
+                own |= {"rows": len(keys), "public_key": join.public_key}
+                if own["parts"] is not None:
+                    own["parts"] = own["parts"][join.order]
+        return found
 
     def prepare(self, agreed: Tree) -> None:
         self._agreed = agreed
         for number in self._shard:  # so that bad input fails before round 1
             self._party(number)
+
+    @step
+    def join(self, client: Client) -> Update:
+        return Update(self._join(client.id).answer(client.payload, client.own))
 
     @step
     def embed(self, client: Client) -> Update:
@@ -140,10 +152,22 @@ class Parties(ClientHalf[Vertical]):
             party.schema.save(folder)
         return Update()
 
+    def _join(self, number: int, keys: np.ndarray | None = None) -> PrivateJoin:
+        if number not in self._joins:
+            keys = self._holdings.of(number, None).keys if keys is None else keys
+            ids = keys.view("V8").tolist()
+            self._joins[number] = PrivateJoin(ids, number, self.experiment, self.node)
+        return self._joins[number]
+
     def _party(self, number: int) -> Party:
         if number not in self._parties:
-            holding = self._holdings.of(number, self._agreed["columns"])
-            self._parties[number] = Party(self.experiment, number, holding, self._agreed, self.node)
+            agreed = self._agreed
+            holding = self._holdings.of(number, agreed["columns"])
+            if self._joins_privately:
+                rows = self._join(number).order[agreed["places"][number]]
+            else:
+                rows = holding.rows(agreed["keys"])
+            self._parties[number] = Party(self.experiment, number, holding, rows, agreed, self.node)
         return self._parties[number]
 
     def _loaded(self, client: Client) -> Party:

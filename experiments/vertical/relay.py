@@ -21,35 +21,62 @@ from fedlab.core import (
     generator,
     review_learning,
 )
+from fedlab.server import private_join
 
 from .experiment import Vertical
 from .holdings import TEST, TRAIN, VALIDATION
-
-PARTIES_FILE = "parties.json"
+from .network import PARTIES_FILE
 
 
 def join(descriptions: list[Tree]) -> Tree:
-    """The rows that all parties have, in the order of their keys, and who holds the labels."""
-    parties = {k: own for node in descriptions for k, own in node["parties"].items()}
-    holders = [number for number in sorted(parties) if parties[number]["parts"] is not None]
+    """The rows that all parties have, and who holds the labels.
+
+    Rows go by each party's `places` after a private join, and otherwise by their `keys`.
+    """
+    parties = _parties(descriptions)
+    holder = parties[number := _holder(parties)]
+    if "places" in holder:
+        found: Tree = {"places": {k: own["places"] for k, own in parties.items()}}
+        parts, rows = holder["parts"][holder["places"]], [own["rows"] for own in parties.values()]
+    else:
+        found = {"keys": reduce(np.intersect1d, (own["keys"] for own in parties.values()))}
+        parts = holder["parts"][np.isin(holder["keys"], found["keys"])]
+        rows = [len(own["keys"]) for own in parties.values()]
+    if not (parts == TRAIN).any():
+        raise InputError("no training row is in all parties' files. Check split.id.")
+    return found | {
+        "parts": parts.astype(np.int8),
+        "holder": number,
+        "columns": next((node["columns"] for node in descriptions if "columns" in node), None),
+        "rows": dict(zip((own["name"] for own in parties.values()), rows, strict=True)),
+    }
+
+
+def _parties(descriptions: list[Tree]) -> dict[int, Tree]:
+    found = {number: own for node in descriptions for number, own in node["parties"].items()}
+    return dict(sorted(found.items()))
+
+
+def _holder(parties: dict[int, Tree]) -> int:
+    holders = [number for number, own in parties.items() if own["parts"] is not None]
     if len(holders) != 1:
         who = " and ".join(parties[number]["name"] for number in holders) or "none"
         raise InputError(f"one party must have the column of data.label, but it is in {who}.")
-    keys = reduce(np.intersect1d, (own["keys"] for own in parties.values()))
-    parts = parties[holders[0]]["parts"][np.isin(parties[holders[0]]["keys"], keys)]
-    if not (parts == TRAIN).any():
-        raise InputError("no training row is in all parties' files. Check split.id.")
-    return {
-        "keys": keys,
-        "parts": parts.astype(np.int8),
-        "holder": holders[0],
-        "columns": next((node["columns"] for node in descriptions if "columns" in node), None),
-        "rows": {parties[k]["name"]: len(parties[k]["keys"]) for k in sorted(parties)},
-    }
+    return holders[0]
 
 
 class Relay(ServerHalf[Vertical]):
     """A round is `train.epochs` passes, and a batch is two exchanges."""
+
+    def negotiate(self, descriptions: list[Tree], federation: Federation) -> list[Tree]:
+        parties = _parties(descriptions)
+        if all("keys" in own for own in parties.values()):
+            return descriptions
+        if old := [own["name"] for own in parties.values() if "keys" in own]:
+            raise InputError(f"{old[0]} cannot join privately, as the others do. Start a new run.")
+        public_keys = {number: own["public_key"] for number, own in parties.items()}
+        places = private_join(federation, "join", public_keys, _holder(parties))
+        return [{"parties": {k: own | {"places": places[k]} for k, own in parties.items()}}]
 
     def agree(self, descriptions: list[Tree]) -> Tree:
         return join(descriptions)
@@ -101,7 +128,7 @@ class Relay(ServerHalf[Vertical]):
         return self._weights
 
     def finish(self, state: Tree, federation: Federation, folder: Path) -> Metrics:
-        joined, everyone = len(self._agreed["keys"]), range(self.experiment.population)
+        joined, everyone = len(self._agreed["parts"]), range(self.experiment.population)
         for name, rows in self._agreed["rows"].items():
             if rows > joined:
                 federation.note(f"Left out {rows - joined:,} rows of {name} that another lacks.")

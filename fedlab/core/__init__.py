@@ -9,6 +9,7 @@ from fedlab.base.tensors import Groups, Tensors
 from fedlab.base.text import read_bytes, read_text
 from fedlab.data.census import agree_on_schema
 from fedlab.data.examples import Examples, ExampleSource
+from fedlab.data.new_rows import read_column, read_inputs
 from fedlab.data.overview import overview_of
 from fedlab.data.partition import Partitioner
 from fedlab.data.readers.delimited import read_csv
@@ -135,7 +136,9 @@ __all__ = [
     "natural_clients",
     "overview_of",
     "read_bytes",
+    "read_column",
     "read_csv",
+    "read_inputs",
     "read_text",
     "review_learning",
     "seeded_torch",

@@ -22,6 +22,9 @@ LOST_STATE = 1003
 DISK_FULL = 1004
 PENDING = 1005  # a person at the site has yet to approve the run
 
+BEFORE_AGREEMENT = -1
+"""The round of the calls of `ServerHalf.negotiate`, for which no node is prepared."""
+
 _SERVER_NODE_ID = 1
 
 

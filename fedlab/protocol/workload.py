@@ -35,6 +35,10 @@ class Experiment(Plugin):
     """For a workload that predicts: its `Predictor`, by which other sites validate its model."""
     own_model: ClassVar[str | None] = None
     """If the run leaves a model that is no PyTorch module: `module:Class` of its `OwnModel`."""
+    predictor: ClassVar[str | None] = None
+    """`module:function` for `fedlab predict`, if the model has no single schema. From the
+    experiment, the run's path, the rows, the names to keep and a function that warns, it returns
+    the kept columns and the predicted ones."""
     driver: ClassVar[str | None] = None
     """`module:function` that plays the whole run in place of the round loop and the halves."""
     headline: ClassVar[tuple[str, ...]] = ()
@@ -242,6 +246,13 @@ class ServerHalf(ABC, Generic[E]):
 
     def __init__(self, experiment: E) -> None:
         self.experiment = experiment
+
+    def negotiate(self, descriptions: list[Tree], federation: Federation) -> list[Tree]:
+        """What `agree` gets, if that takes further exchanges, such as a private join.
+
+        Its calls must be read-only. They come before the nodes' `prepare`, and again on a resume.
+        """
+        return descriptions
 
     def agree(self, descriptions: list[Tree]) -> Tree:
         """From what each node says of its data, what all must know before round 1."""

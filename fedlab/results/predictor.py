@@ -16,6 +16,7 @@ from fedlab.data.new_rows import read_column, read_inputs
 from fedlab.data.rows import select
 from fedlab.data.source import ClientData
 from fedlab.data.text.source import TextSource
+from fedlab.plugins import registry
 from fedlab.protocol.config import load_experiment
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.workloads.bandit.saved import POLICY_FILE
@@ -127,6 +128,21 @@ def predictions(
 ) -> "DataFrame":
     from pandas import DataFrame
 
+    names = [keep] if isinstance(keep, str) else keep
+
+    def frame(kept: dict[str, Any], columns: dict[str, Any]) -> DataFrame:
+        # A regression's prediction has the name of its target, which may be kept too.
+        kept = {name + " (given)" * (name in columns): own for name, own in kept.items()}
+        return DataFrame(kept | columns, index=rows.index if isinstance(rows, DataFrame) else None)
+
+    run = RunFolder.open(folder)
+    experiment = load_experiment(run.config)
+    if experiment.predictor:
+        if (client, prune_blocks, site) != (None, None, None):
+            raise InputError(f"{experiment.workload} takes no --client, --prune-blocks or --site.")
+        if run.read_summary().get("status") != "finished":
+            raise InputError(f"the run in {run.path} is not finished. Run `fedlab resume` first.")
+        return frame(*registry.load(experiment.predictor)(experiment, run.path, rows, names, warn))
     trained: Any = own_model(folder, prune_blocks, site) or Trained(folder, prune_blocks, site)
     chosen, schema, source = trained.client_named(client), trained.schema, trained.source
     if isinstance(source, TextSource) and source.is_causal:
@@ -136,7 +152,4 @@ def predictions(
     else:
         outputs = trained.outputs(read_inputs(rows, schema, source, warn), chosen)
         columns = trained.task.predictions(outputs, schema)
-    names = [keep] if isinstance(keep, str) else keep
-    # A regression's prediction has the name of its target, which may be kept too.
-    kept = {n + " (given)" * (n in columns): read_column(rows, n, source, schema) for n in names}
-    return DataFrame(kept | columns, index=rows.index if isinstance(rows, DataFrame) else None)
+    return frame({name: read_column(rows, name, source, schema) for name in names}, columns)

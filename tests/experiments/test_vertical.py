@@ -111,9 +111,10 @@ def test_no_message_before_the_end_holds_a_column_a_label_or_an_id(run, tmp_path
 
 
 def test_real_parties_keep_their_parts_and_score_as_the_simulation_does(run, sites):
-    settings = *QUICK, write_parties(sites.data, patients())
+    # In one batch, since real parties put their rows in a secret order.
+    settings = *QUICK, "train.batch_size=0", write_parties(sites.data, patients())
     real, simulated = sites.run(*settings), run(*settings)
-    assert real.history == simulated.history and not real.state_dict()
+    assert real.metrics == pytest.approx(simulated.metrics, rel=1e-5) and not real.state_dict()
     assert all(any(kit.state.rglob("part.safetensors")) for kit in sites.kits.values())
     sites.configs["west"] = {"share-scores": False}
     assert "test_loss" in real.metrics.keys() - sites.run(*settings).metrics.keys()
