@@ -22,6 +22,7 @@ from .own_fit import Rows, own_fit
 from .rules import Rules
 
 R = TypeVar("R", bound=RegressionExperiment)
+MAX_OFFSET = 50
 
 
 class RegressionClients(TabularClients[R]):
@@ -55,6 +56,11 @@ class RegressionClients(TabularClients[R]):
                 Shareable("Test rows with a level that no fitted row has are not scored.")
             )
         rows = self._train.rows
+        if self.experiment.likelihood.ratio and (np.abs(rows.offset) > MAX_OFFSET).any():
+            raise SiteRule(
+                f"the offset goes past ±{MAX_OFFSET}, but it is a logarithm. For a time at risk, "
+                "write offset(log(years))."
+            )
         if self._rules:
             terms = [term_name(tuple(f for f, _ in parts)) for parts in self.design.columns]
             self._rules.check_design(rows.x, terms)

@@ -40,8 +40,8 @@ class Rules:
             if self.has_few(cells):
                 raise SiteRule(
                     f"'{term_name(term)}' has a level or a value that fewer than {self._least} "
-                    "of its people have. Merge levels with I(), take it out, or run without "
-                    "this site."
+                    "of its people have. Merge levels with I(), take it out, run without this "
+                    "site, or agree with it on a lower min_count."
                 )
             if self.has_few(_unusual(cells, amount)) or any(map(self._singles_out, term)):
                 raise self._refusal(term_name(term))

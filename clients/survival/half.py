@@ -28,13 +28,13 @@ class SurvivalClients(RegressionClients[SurvivalExperiment]):
         settings = self.experiment.survival
         time, event = map(frame.numbers, self.experiment.outcomes)
         if not ((time >= 0) & (time <= grid.LONGEST)).all():
-            raise InputError(
+            raise SiteRule(
                 f"survival.time: '{settings.time}' has a value below 0 or above "
                 f"{grid.LONGEST:.0e}. Correct it, or list its code for a missing value in "
                 "data.missing."
             )
         if not np.isin(event, (0, 1)).all():
-            raise InputError(
+            raise SiteRule(
                 f"survival.event: '{settings.event}' holds other values than 0 and 1. Say which "
                 f'one is the event, as in "I({settings.event} == 2)".'
             )

@@ -65,7 +65,7 @@ class Vertical(Experiment):
     server_half = "fedlab.experiments.vertical.relay:Relay"
     client_half = "fedlab.experiments.vertical.parties:Parties"
     referee = "fedlab.experiments.vertical.referee:SplitMetrics"
-    predictor = "fedlab.experiments.vertical.prediction:predictions"
+    predict_function = "fedlab.experiments.vertical.prediction:predictions"
     headline = ("test_accuracy", "test_loss")
     adjustable: ClassVar[tuple[str, ...]] = (*Experiment.adjustable, "data.path", "split.measure")
 

@@ -75,6 +75,25 @@ def read_labelled(
     )
 
 
+def read_table(
+    rows: Any, schema: Schema, source: DataSource, warn: Callable[[str], None], to_score: bool
+) -> Table:
+    """The schema's columns, not encoded. Rows `to_score` are those that `data.where` keeps."""
+    like, node = Table(np.empty((0, len(schema.columns))), schema.columns), Node({}, True)
+    if to_score:
+        if not Path(rows).exists():
+            raise InputError(f"{rows} does not exist. Check the path.")
+        file = File.model_validate(source._reader_settings() | {"name": "file", "path": str(rows)})
+        table = rows_to_score(file._conditions(), file.read(Path(file.path), like), node)
+    else:
+        table = _read(rows, like, source)
+    notes = [*table.notes, *node.notes]
+    table = _with_serial_dates(table.select(like.names), schema, notes)
+    for text in (*notes, *islice(_surprises(table, schema), MAX_WARNINGS)):
+        warn(text)
+    return table
+
+
 def _like(schema: Schema, columns: list[Column]) -> Table:
     arrays = None if schema.columns else np.empty((0, *schema.shape))
     return Table(np.empty((0, len(columns))), columns, arrays=arrays)

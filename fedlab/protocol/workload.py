@@ -35,7 +35,9 @@ class Experiment(Plugin):
     """For a workload that predicts: its `Predictor`, by which other sites validate its model."""
     own_model: ClassVar[str | None] = None
     """If the run leaves a model that is no PyTorch module: `module:Class` of its `OwnModel`."""
-    predictor: ClassVar[str | None] = None
+    table_model: ClassVar[str | None] = None
+    """The same for a `TableModel`, which needs no encoding of its rows."""
+    predict_function: ClassVar[str | None] = None
     """`module:function` for `fedlab predict`, if the model has no single schema. From the
     experiment, the run's path, the rows, the names to keep and a function that warns, it returns
     the kept columns and the predicted ones."""

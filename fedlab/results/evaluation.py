@@ -20,7 +20,7 @@ from fedlab.workloads.supervised.scorer import Scorer
 from fedlab.workloads.validation.predictor import Predictions
 from fedlab.workloads.validation.sums import Validation
 
-from .own_model import OwnModel, own_model
+from .own_model import OwnModel, own_model, table_model
 from .predictor import Trained
 
 
@@ -35,6 +35,11 @@ def evaluate(
     """The metrics and the number of rows: those of a labelled file, or the run's test rows."""
     if site is not None and not file:
         raise InputError("--site says how a file is written. Name the file, or leave --site out.")
+    if of_table := table_model(folder, prune_blocks, site):
+        if not file:
+            report = of_table.run.report
+            raise InputError(f"name a file of labelled rows. Any test scores are in {report}.")
+        return of_table.scores(file, of_table.client_named(client), warn)
     own, node = own_model(folder, prune_blocks, site), Node({}, simulated=True)
     trained: Any = own or Trained(folder, prune_blocks, site)
     experiment, schema = trained.experiment, trained.schema

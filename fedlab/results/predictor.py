@@ -23,7 +23,7 @@ from fedlab.workloads.bandit.saved import POLICY_FILE
 
 from .encoded import EncodedModel
 from .generation import continuations
-from .own_model import client_named, own_model
+from .own_model import client_named, own_model, table_model
 from .trained import TrainedModel
 
 if TYPE_CHECKING:
@@ -44,6 +44,11 @@ class Trained(TrainedModel):
         run = RunFolder.open(folder)
         changes = [] if prune_blocks is None else [{"model.prune_blocks": prune_blocks}]
         experiment = load_experiment(run.config, changes)
+        if experiment.table_model:
+            raise InputError(
+                f"the model of a {experiment.workload} run is no PyTorch module. Use "
+                f"`fedlab predict`, or the tables in {run.path}."
+            )
         if experiment.own_model:
             raise InputError(
                 f"the model of a {experiment.workload} run is no PyTorch module. "
@@ -137,15 +142,19 @@ def predictions(
 
     run = RunFolder.open(folder)
     experiment = load_experiment(run.config)
-    if experiment.predictor:
+    if function := experiment.predict_function:
         if (client, prune_blocks, site) != (None, None, None):
             raise InputError(f"{experiment.workload} takes no --client, --prune-blocks or --site.")
         if run.read_summary().get("status") != "finished":
             raise InputError(f"the run in {run.path} is not finished. Run `fedlab resume` first.")
-        return frame(*registry.load(experiment.predictor)(experiment, run.path, rows, names, warn))
-    trained: Any = own_model(folder, prune_blocks, site) or Trained(folder, prune_blocks, site)
+        return frame(*registry.load(function)(experiment, run.path, rows, names, warn))
+    opened = folder, prune_blocks, site
+    of_table = table_model(*opened)
+    trained: Any = of_table or own_model(*opened) or Trained(*opened)
     chosen, schema, source = trained.client_named(client), trained.schema, trained.source
-    if isinstance(source, TextSource) and source.is_causal:
+    if of_table:
+        columns = of_table.predictions(rows, chosen, warn)
+    elif isinstance(source, TextSource) and source.is_causal:
         trained.load(chosen)
         written = continuations(trained.network.module, rows, schema, source, max_new_tokens, warn)
         columns = {"prediction": written}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedlab.data.wording import short
 from fedlab.protocol.findings import Finding, ResultFigure, ResultTable
-from fedlab.workloads.glm.meta_analysis import random_effects
+from fedlab.workloads.validation.meta_analysis import random_effects
 
 from .coefficients import Coefficients, estimate_record, interval_of
 from .intervals import ROW_INCHES, Interval, draw_intervals, shown_interval

@@ -49,6 +49,11 @@ class GlmServer(RegressionServer[GlmExperiment]):
                     f"Warning: the counts vary {dispersion:.1f} times as much as Poisson's model "
                     "allows, so the intervals are too narrow. Set glm.robust=true."
                 )
+        if family.quadratic and deviance <= 1e-20 * (sums["spread"] + rows * mean**2 / 1e6):
+            federation.note(
+                "Warning: the terms give the outcome exactly, so the errors and p-values mean "
+                "nothing. Check that no term is computed from the outcome."
+            )
         findings = self.findings(state, federation, found, self._remarks(totals))
         outcome = {"mean": mean, "scale": math.sqrt(sums["spread"] / rows) or 1.0}
         if self.testers:

@@ -1,5 +1,6 @@
 """The rounds of a regression, for `glm` and for Cox's model: each is one Newton step."""
 
+import re
 from collections.abc import Mapping
 from typing import SupportsInt, TypeVar
 
@@ -33,6 +34,10 @@ R = TypeVar("R", bound=RegressionExperiment)
 EVENTS_PER_COEFFICIENT = 10
 
 
+class NoEstimate(InputError, Diverged):
+    """Bad input that only round 1 reveals. Resuming would meet it again."""
+
+
 class RegressionServer(TabularServer[R]):
     """The state holds the `totals` of round 1, the `centre` of the columns, and the `fit`."""
 
@@ -59,7 +64,7 @@ class RegressionServer(TabularServer[R]):
     def overview(self) -> Overview:
         overview = super().overview()  # it knows of no row that the formula will leave out
         rows = overview.facts["Rows"].replace(", none left out", "", 1)
-        overview.facts["Rows"] = rows.replace(" used", " to fit if they miss no value", 1)
+        overview.facts["Rows"] = re.sub(r"([\d,]+) used", r"up to \1 used", rows, count=1)
         return overview
 
     def start(self) -> Tree:
@@ -151,7 +156,7 @@ class RegressionServer(TabularServer[R]):
             start[0] = likelihood.intercept(*totals["outcomes"] / totals["rows"])
         sums = self._sums(federation, centre, np.eye(size), start)
         if collinear := aliased(sums.hessian + np.diag(penalty)):
-            raise InputError(self._collinearity(collinear))
+            raise NoEstimate(self._collinearity(collinear))
         return {"totals": totals, "centre": centre, "fit": vars(Newton.begin(start, sums, penalty))}
 
     def _sums(
@@ -170,16 +175,16 @@ class RegressionServer(TabularServer[R]):
     def _check_rows(self, totals: Mapping[str, np.ndarray], federation: Federation) -> None:
         rows, size, names = int(totals["rows"]), len(self.design), self.design.names
         if not rows:
-            raise InputError("every row misses a column that the model uses. Take that column out.")
+            raise NoEstimate("every row misses a column that the model uses. Take that column out.")
         if rows <= size and not self.experiment.regression.ridge:
-            raise InputError(
+            raise NoEstimate(
                 f"{counted(rows, 'row')} without a missing value are too few for {size} "
                 f"coefficients: none is left for {quoted(names[rows - 1 :])}. Take terms out, "
                 "merge levels, or set a ridge penalty."
             )
         if (events := self.events(totals)) == 0:
             outcome = self.experiment.outcomes[-1].name
-            raise InputError(f"'{outcome}' is the same in every row, so there is nothing to fit.")
+            raise NoEstimate(f"'{outcome}' is the same in every row, so there is nothing to fit.")
         slopes = size - self.design.formula.has_intercept
         if events is not None and events < EVENTS_PER_COEFFICIENT * slopes:
             federation.note(
@@ -205,6 +210,11 @@ class RegressionServer(TabularServer[R]):
         )
 
     def _separation(self, fit: Newton) -> str:
+        if not fit.is_flat:
+            return (
+                f"the fit does not converge: {self._moving(fit)} kept growing, as under "
+                "separation. Merge levels, take the term out, or set a ridge penalty."
+            )
         return (
             f"separation: the outcome of some rows is predicted perfectly by {self._moving(fit)}, "
             "so the estimate is infinite. Merge levels, take the term out, or set a ridge penalty."

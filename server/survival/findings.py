@@ -50,6 +50,8 @@ def curve_findings(
     # Of approximate and exact, the figure names the exact test.
     named = "stratified_log_rank" if sites and len(passed) > 1 else "log_rank"
     caption = _caption(named, passed[named][2]) if named in passed else ""
+    if sites:  # the figure may travel without its remarks
+        caption = ". ".join(filter(None, ["Times in batches, so approximate", caption]))
     draw = partial(draw_curves, curves, settings.time, settings.by or "", caption)
     about = ["Bands are 95% intervals at each time. A tick marks censoring.", *grid_remarks]
     findings: list[Finding] = [

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field, field_validator
 
-from fedlab.core import InputError, Settings
+from fedlab.core import Settings, SiteRule
 
 from ..tabular.experiment import TabularExperiment
 from .expressions import SITE
@@ -68,6 +68,9 @@ class RegressionExperiment(TabularExperiment):
         """The variables of a formula that stand for the client."""
         return [SITE, *filter(None, [self.clients._client_column()])]
 
+    def caveats(self, simulated: bool) -> dict[str, str]:
+        return {} if simulated else {"rows_left_out": "less any count below a site's threshold"}
+
     @property
     def fits_sites(self) -> bool:
         if (chosen := self.regression.site_estimates) is not None:
@@ -100,6 +103,7 @@ class GlmExperiment(RegressionExperiment):
     server_half: ClassVar[str] = "fedlab.server.glm.half:GlmServer"
     client_half: ClassVar[str] = "fedlab.clients.glm.half:GlmClients"
     predictor: ClassVar[str] = "fedlab.workloads.glm.model:GlmPredictor"
+    table_model: ClassVar[str] = "fedlab.results.glm:TrainedGlm"
     headline: ClassVar[tuple[str, ...]] = ("deviance",)
 
     glm: Glm
@@ -131,7 +135,7 @@ class GlmExperiment(RegressionExperiment):
     def read_outcome(self, frame: Frame) -> np.ndarray:
         family, outcome = self.likelihood, self.outcomes[0]
         if not family.accepts(values := frame.numbers(outcome)):
-            raise InputError(
+            raise SiteRule(
                 f"the family {self.glm.family} takes {family.takes}, but '{outcome.name}' holds "
                 f"other values. Correct them, or write a condition, as in I({outcome.name} > 0)."
             )

@@ -1,11 +1,14 @@
-"""The model frame: the value of each factor, in the rows that miss none of their columns."""
+"""The model frame: the value of each factor, in the rows that miss none of their columns.
+
+Its errors are `SiteRule`s: they quote only the formula, so that a site can pass them on whole.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from fedlab.core import Column, InputError, Table
+from fedlab.core import Column, SiteRule, Table
 from fedlab.data.names import is_affirmative
 from fedlab.data.spelling import are_answers, places_among
 from fedlab.data.table import as_categories, find_names, with_one_spelling
@@ -42,7 +45,7 @@ class Frame:
         if levels is None:
             return own.values
         if not are_answers(levels):
-            raise InputError(
+            raise SiteRule(
                 f"'{factor.name}' holds text where numbers are needed. Correct the column, or "
                 f'say which value counts as 1, as in I({factor.name} == "dead").'
             )
@@ -77,12 +80,12 @@ def frame_of(variables: Mapping[str, Variable], factors: Sequence[Factor], size:
     values = {}
     for factor in factors:
         own = factor.expression.evaluate(columns, len(rows))
-        if undefined := (~np.isfinite(own.values)).sum():
+        if not np.isfinite(own.values).all():
             # To leave such rows out would let a formula choose rows, down to a single one.
-            raise InputError(
-                f"'{factor.name}' is not a finite number in {undefined:,} of {len(rows):,} rows, "
-                "as after a log of 0 or a division by 0. Change the term, as to log1p(x), or "
-                "list the column's code for a missing value in data.missing."
+            raise SiteRule(
+                f"'{factor.name}' is not a finite number in some rows, as after a log of 0 or a "
+                "division by 0. Change the term, as to log1p(x), or list the column's code for a "
+                "missing value in data.missing."
             )
         values[factor] = _as_levels(own) if factor.categorical else own
     return Frame(rows, columns, values)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from . import meta_analysis
+
 Z = 1.959963984540054
 _NEWTON_STEPS = 40
 
@@ -108,12 +110,9 @@ def random_effects(estimates: Sequence[Estimate], bounded: bool) -> Estimate:
     values, errors = np.array(known).T
     if bounded:
         values, errors = logit(values), errors / (values * (1 - values))
-    weights, freedom = errors**-2, len(values) - 1
-    q = weights @ np.square(values - np.average(values, weights=weights))
-    between = max(0, (q - freedom) / (weights.sum() - weights @ weights / weights.sum()))
-    weights = 1 / (errors**2 + between)
-    mean = np.average(values, weights=weights)
-    error = math.sqrt(max(1, weights @ np.square(values - mean) / freedom) / weights.sum())
+    summary, freedom = meta_analysis.random_effects(values, errors), len(values) - 1
+    mean, variance = summary.estimate, summary.std_error**2
+    error = math.sqrt(max(variance, summary.weights @ np.square(values - mean) / freedom))
     ends = mean + np.array([0, -1, 1]) * stdtrit(freedom, 0.975) * error
     mean, low, high = (expit(ends) if bounded else ends).tolist()
     return Estimate(mean, error * mean * (1 - mean) if bounded else error, low, high)

@@ -91,7 +91,7 @@ def test_a_site_keeps_an_own_estimate_whose_table_has_a_small_cell(kits):
 
 def test_an_offset_cannot_put_the_weight_on_one_person(kits):
     with pytest.raises(RunError, match="extreme offset"):
-        run(kits, GLM, "glm.family=poisson", "glm.formula=falls ~ age + offset(-number)")
+        run(kits, GLM, "glm.family=poisson", "glm.formula=falls ~ age + offset(-2 * sqrt(number))")
 
 
 def test_thresholds_count_people(kits):

@@ -210,7 +210,11 @@ def test_a_fit_that_has_not_converged_fails_and_resumes_to_the_same_bits(fit, tm
 
 @pytest.mark.parametrize(
     ("formula", "family", "warning"),
-    [("I(dose > 11) ~ age + sex", "binomial", "are few for"), ("days ~ age", "poisson", "robust")],
+    [
+        ("I(dose > 11) ~ age + sex", "binomial", "are few for"),
+        ("days ~ age", "poisson", "robust"),
+        ("I(age / 3) ~ age", "gaussian", "exactly"),
+    ],
 )
 def test_doubtful_intervals_get_a_warning(fit, formula, family, warning):
     assert warning in " ".join(fit(ROWS, glm(formula, family)).summary["notes"])

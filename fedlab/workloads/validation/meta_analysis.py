@@ -14,6 +14,7 @@ class RandomEffects:
     i_squared: float
     """The share of the estimates' spread that chance does not explain."""
     weights: np.ndarray
+    """They add up to 1."""
 
 
 def random_effects(estimates: np.ndarray, std_errors: np.ndarray) -> RandomEffects:

@@ -1,0 +1,83 @@
+"""A finished run of `glm`, applied to a file or a data frame."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from fedlab.core import InputError, Metrics, Schema, suggest
+from fedlab.data.new_rows import read_table
+from fedlab.data.table import find_names
+from fedlab.protocol.disclosure import Disclosure
+from fedlab.protocol.run_folder import RunFolder
+from fedlab.workloads.glm.experiment import GlmExperiment
+from fedlab.workloads.glm.expressions import Variable
+from fedlab.workloads.glm.formula import Factor, columns_of
+from fedlab.workloads.glm.frame import variables_of
+from fedlab.workloads.glm.model import FittedModel, read_model
+from fedlab.workloads.validation.sums import Validation
+
+from .own_model import TableModel
+
+_WHY = "miss a value, or have a level that the model does not know"
+
+
+class TrainedGlm(TableModel):
+    def __init__(self, run: RunFolder, experiment: GlmExperiment) -> None:
+        super().__init__(run, experiment)
+        self._model = FittedModel(experiment, read_model(run.path, experiment))
+        self.schema = self._schema_of(experiment.inputs)
+
+    def predictions(
+        self, rows: Any, client: int | None, warn: Callable[[str], None]
+    ) -> dict[str, np.ndarray]:
+        variables, size = self._read(rows, self.experiment.inputs, client, warn)
+        mean = self.experiment.likelihood.mean(self._model.linear_predictor(variables, size))
+        if lost := np.isnan(mean).sum():
+            warn(f"{lost:,} of {size:,} rows have no prediction: they {_WHY}.")
+        if self._model.outcome.task != "classification":
+            return {self.experiment.outcomes[0].name: mean}
+        chosen = np.where(np.isnan(mean), None, np.where(mean > 0.5, "1", "0"))
+        return {"prediction": chosen, "p(0)": 1 - mean, "p(1)": mean}
+
+    def scores(
+        self, file: str | PathLike[str], client: int | None, warn: Callable[[str], None]
+    ) -> tuple[Metrics, int]:
+        variables, size = self._read(file, self.experiment.factors, client, warn, to_score=True)
+        found, validation = self._model.scored(variables, None), Validation(self._model.outcome)
+        if not (rows := len(found.targets)):
+            raise InputError(f"no row of {file} can be scored: they {_WHY}.")
+        if rows < size:
+            warn(f"{size - rows:,} of {size:,} rows are not scored: they {_WHY}.")
+        return validation.metrics(validation.sums(found, Disclosure())), rows
+
+    def _read(
+        self,
+        rows: Any,
+        factors: list[Factor],
+        client: int | None,
+        warn: Callable[[str], None],
+        to_score: bool = False,
+    ) -> tuple[dict[str, Variable], int]:
+        names, schema = columns_of(factors), self._schema_of(factors)
+        of_site = [name for name in names if name in self.experiment.site_names]
+        clients = schema.client_names or [*map(str, range(self.experiment.population))]
+        if of_site and client is None:
+            raise InputError(
+                "the formula has a term for the site. Say where the rows are from, with --client. "
+                + suggest("", clients)
+            )
+        table = read_table(rows, schema, self.source, warn, to_score)
+        variables = variables_of(table, (n for n in names if n not in of_site), schema.columns)
+        site = Variable(np.full(len(table), float(client or 0)), tuple(clients))
+        return variables | dict.fromkeys(of_site, site), len(table)
+
+    def _schema_of(self, factors: list[Factor]) -> Schema:
+        """That of the columns which these factors read."""
+        whole = self._model.schema
+        found = find_names(columns_of(factors), [column.name for column in whole.columns])
+        places = [at for at in dict.fromkeys(found) if at >= 0]
+        lists = {key: getattr(whole, key) for key in ("columns", "mean", "scale", "bounds")}
+        return replace(whole, **{k: own and [own[at] for at in places] for k, own in lists.items()})
