@@ -25,7 +25,7 @@ from fedlab.studies import sweeps
 
 # They install, download, or start servers.
 NOT_RUN = ("make", "pip", "git", "curl", "export", "flwr", "tensorboard", "fedlab deploy")
-IN_A_SHELL = ("echo", "head", "pytest", "fedlab")
+IN_A_SHELL = ("echo", "for", "mkdir", "head", "pytest", "fedlab")
 
 
 @pytest.fixture
@@ -54,9 +54,10 @@ def short(monkeypatch):
 class Reader:
     def __init__(self, environment):
         self.environment, self.downloads, self.commands = environment, {}, []
+        self.printed = ""
 
-    def follow(self, page):
-        text, names = (ROOT / page).read_text("utf-8"), {}
+    def follow(self, page, until="\0"):
+        text, names = (ROOT / page).read_text("utf-8").partition(until)[0], {}
         for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
             if language == "sh":
                 for line in filter(str.strip, block.replace("\\\n", " ").splitlines()):
@@ -79,6 +80,7 @@ class Reader:
             if program == "fedlab" and not {"ray", ">", "|"} & {*words}:
                 result = CliRunner().invoke(app, words, catch_exceptions=False)
                 assert result.exit_code == 0, f"{line}\n{result.output}"
+                self.printed += result.output
             else:
                 done = call("sh", "-c", line, env=self.environment)
                 assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
@@ -112,6 +114,19 @@ def test_the_tutorial(reader, short):
         "Consensus": 3,
     }
     assert Path("runs/adult-sweep/report/test_accuracy.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.long
+def test_the_consortiums_simulated_study_prints_what_its_page_shows(reader):
+    for file in shared("data/heart").glob("*.csv"):  # as its authors publish it, without a header
+        reader.downloads[f"processed.{file.stem}.data"] = file.read_bytes().partition(b"\n")[2]
+    reader.follow("docs/consortium.md", until="## 5.")
+    page = (ROOT / "docs/consortium.md").read_text("utf-8").partition("## 5.")[0]
+    tables = re.findall(r"^```text\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    printed = [{*re.split(r"  +", line.strip())} for line in reader.printed.splitlines()]
+    assert len(tables) == 3
+    for line in "".join(tables).splitlines():
+        assert any({*re.split(r"  +", line.strip())} <= cells for cells in printed), line
 
 
 @pytest.mark.long

@@ -203,6 +203,8 @@ class Classification(_Labelling):
         return pooled_labels(statistics, least, by_sign=len(statistics.get("scores", ())) == 1)
 
     def scored_labels(self, schema: Schema) -> list[str]:
+        if schema.outputs == ["0", "1"] and self._positive and schema.labels:
+            return schema.labels  # 'died' says more than '1'
         return [schema.outputs[self._positive]] if len(schema.outputs) == 2 else schema.outputs
 
     def loss_and_slope(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 import numpy as np
 from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 TRAIN, VALIDATION, TEST = range(3)
 
@@ -26,6 +25,8 @@ def by_date(dates: np.ndarray, validation: float, test: float) -> np.ndarray:
 
 def joint_groups(groups: np.ndarray, people: np.ndarray) -> np.ndarray:
     """Groups that share a person become one."""
+    from scipy.sparse.csgraph import connected_components  # it loads all of scipy.linalg
+
     first, second = (np.unique(own, return_inverse=True)[1] for own in (groups, people))
     size = 2 * len(first)
     links = coo_array((np.ones(len(first)), (first, len(first) + second)), (size, size))

@@ -106,7 +106,7 @@ def _keep(
         write_atomically(new.path / name, content)
     with only_allowed_code(own):
         local = _localized(settings, new.path, json.loads(own.get("models", "{}")))
-    if isinstance(experiment.parts().get("data"), File):
+    if "data" in local and isinstance(experiment.parts().get("data"), File):
         # `predict` then reads new rows as this site writes them.
         local["data"]["sites"] = {EVERY_FILE: Adaptation.of_node(own).model_dump()}
     write_atomically(new.config, tomli_w.dumps(local).encode())

@@ -28,7 +28,7 @@ def outcome_schema(experiment: GlmExperiment, mean: float, scale: float) -> Sche
     """What validation needs to know of the outcome."""
     names = [experiment.outcomes[0].name]
     if experiment.likelihood.task == "classification":
-        return Schema("classification", ["0", "1"], (), labels=names)
+        return Schema("classification", ["0", "1"], (), labels=[experiment.outcomes[0].label])
     return Schema("regression", names, (), labels=names, target_mean=[mean], target_scale=[scale])
 
 

@@ -10,6 +10,7 @@ from workers import SMALL_APP, zipped
 import fedlab
 from fedlab.deploy import approvals, bundle
 from fedlab.deploy.approvals import Approvals
+from fedlab.deploy.evaluation import settings_for
 from fedlab.protocol import wire
 from fedlab.server import roll_call
 from fedlab.server.sites import SiteNetwork
@@ -86,6 +87,18 @@ def test_an_approval_covers_the_code_the_settings_and_the_sites(manual):
     assert len(ids) == 6
     terms = Approvals(manual.kits["east"]).all()[0].terms()
     assert terms.model_copy(update={"sites": ["east", "north"]}).hash() != terms.hash()
+
+
+def test_a_site_approves_the_model_that_it_validates_and_keeps_its_scores(manual):
+    trained = manual.run(scaffold(manual.data), "clients.count=2", among=["north", "west"])
+    settings = settings_for(trained.folder, ["east"])
+    with pytest.raises(fedlab.RunError, match="east did not approve"):
+        manual.run(settings, BRIEFLY, among=["east"])
+    assert settings["model_hash"] in manual.command("east", "pending").output
+    manual.command("east", "approve")
+    results = manual.run(settings, among=["east"])
+    (kept,) = manual.kits["east"].state.glob("runs/*/results")
+    assert fedlab.load(kept).metrics["test_auroc"] == results.metrics["test_auroc"]
 
 
 def test_a_resumed_run_asks_again_only_if_a_setting_changes(manual):

@@ -18,7 +18,8 @@ from fedlab.deploy.evaluation import settings_for
 from fedlab.protocol import wire
 
 SUPERVISED = {"rounds": 3, "model": {"name": "linear"}}
-WORKLOADS = {"supervised": SUPERVISED, "trees": {"workload": "trees", "rounds": 3}}
+GLM = {"workload": "glm", "glm": {"family": "binomial", "formula": "outcome ~ u + v"}}
+WORKLOADS = {"supervised": SUPERVISED, "trees": {"workload": "trees", "rounds": 3}, "glm": GLM}
 
 
 def noisy(folder):
