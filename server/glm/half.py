@@ -96,4 +96,5 @@ class GlmServer(RegressionServer[GlmExperiment]):
         else:
             by_site = dict(zip(self.names, self.each(*asked), strict=True))
             total = added(by_site.values())
+        self.record_scored(total, by_site)
         return validation.metrics(total), validation.findings(total, by_site)

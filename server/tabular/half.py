@@ -1,7 +1,7 @@
 """Agrees on the clients' columns, and adds up their sums, behind masks or in the open."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from fedlab.core import (
     Call,
     Federation,
     Overview,
+    Reply,
     RunError,
     Schema,
     ServerHalf,
@@ -26,6 +27,7 @@ from fedlab.protocol.updates import Shapes
 from fedlab.secure_aggregation.digits import DIGITS, for_digits, from_digits
 from fedlab.workloads.tabular.columns import agreed_columns
 from fedlab.workloads.tabular.experiment import TabularExperiment
+from fedlab.workloads.validation.findings import ROWS, SITES
 
 T = TypeVar("T", bound=TabularExperiment)
 Arrays = dict[str, np.ndarray]
@@ -89,6 +91,14 @@ class TabularServer(ServerHalf[T]):
             raise RunError("secure aggregation shows the server only sums over all clients.")
         reply = federation.call(replace(self._call(step, shapes, payload), gather=True))
         return [{n: own.numpy() for n, own in one.values.items()} for one in reply.each.values()]
+
+    def record_scored(self, total: Arrays, by_site: Mapping[str, Arrays]) -> None:
+        """From the final validation sums, so that the run can say whose rows they rest on."""
+        counted = self.testers
+        if by_site:
+            counted = [client for client, own in enumerate(by_site.values()) if own[ROWS]]
+        if len(counted) == round(float(total[SITES])):  # a sum alone does not tell who held back
+            self.final_reply = Reply([*counted], weight=float(total[ROWS]))
 
     def _call(self, step: str, shapes: Shapes, payload: Tree) -> Call:
         everyone = range(self.experiment.population)

@@ -142,6 +142,7 @@ class TreesServer(TabularServer[TreesExperiment]):
         findings, figures = list[Finding](), self.experiment.evaluation.figures
         if self.testers:
             total, by_site = self._final_sums(federation, trees)
+            self.record_scored(total, by_site)
             final, self._test_rows = final | self._validation.metrics(total), float(total[ROWS])
             findings += self._validation.findings(total, by_site, figures)
             if self.experiment.metrics:

@@ -95,3 +95,17 @@ def test_a_run_among_some_sites_equals_the_simulation_of_their_files(sites, run,
 def test_a_misspelt_site_is_refused(sites):
     with pytest.raises(fedlab.InputError, match=r"no site 'nort'\. Did you mean 'north'"):
         sites.server.chosen(["east", "nort"])
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        {"workload": "trees", "rounds": 1, "data": {"label": "outcome"}},
+        {"workload": "glm", "glm": {"formula": "u ~ v"}, "data": {"test_fraction": 0.2}},
+    ],
+)
+def test_workloads_on_whole_tables_say_who_counted(sites, workload):
+    sites.configure("east", min_count=HELD_OUT["east"] + 1)
+    scored = sites.run(workload, f"data.path={sites.data}").summary["scored"]
+    assert (scored["counted"], scored["rows"]) == (2, HELD_OUT["north"] + HELD_OUT["west"])
+    assert [*scored["missing"]] == ["east"]

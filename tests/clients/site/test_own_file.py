@@ -1,6 +1,7 @@
 """A real site whose file has its own names, codes and units, from training to prediction."""
 
 import re
+import shutil
 import warnings
 
 import numpy as np
@@ -155,3 +156,23 @@ def test_a_mistake_in_the_rules_is_named_when_the_kit_is_read(sites):
     sites.configure("east", scale='{ u = "mm" }')
     with pytest.raises(fedlab.InputError, match=r"site\.toml: scale\.u should be written like"):
         SiteKit(sites.kits["east"].path).node_config(sites.data)
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        {"workload": "trees", "rounds": 1, "data": {"label": "outcome"}},
+        {"workload": "glm", "glm": {"formula": "u ~ v + ward + outcome"}},
+    ],
+)
+def test_other_workloads_read_the_same_rows(sites, agreed, run, tmp_path, workload):
+    real = sites.run(workload, f"data.path={sites.data}", "data.where=u > -1")
+    clean = shutil.copytree(sites.data, tmp_path / "clean")
+    agreed.to_csv(clean / "east.csv", index=False)
+    for path in clean.iterdir():
+        pd.read_csv(path).query("u > -1").to_csv(path, index=False)
+    expected = run(workload, f"data.path={clean}")
+    assert real.metrics and real.metrics == pytest.approx(expected.metrics)
+    own, rows = pd.read_csv(sites.data / "east.csv").iloc[6:], agreed.iloc[6:]
+    found = fedlab.predict(real.folder, own, site=sites.kits["east"].path)
+    pd.testing.assert_frame_equal(found, fedlab.predict(expected.folder, rows))
