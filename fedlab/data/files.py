@@ -204,14 +204,16 @@ class File(TableSource):
             return reader(path, **{k: v for k, v in options.items() if k in wanted})
 
         read: Callable[[Options], Table | None] = read_as_it_is
+        name, strict = stem(path), False
         if self._names_read is not None:
-            self._names_read.add(stem(path))
-        if rules := self._rules_for(stem(path)):
-            strict = self._names_read is not None and like is None
+            # A test file may lack what the rules of the training rows name, but not its own.
+            strict = like is None or name in {*(self.sites or ())} - self._names_read
+            self._names_read.add(name)
+        if rules := self._rules_for(name):
             read = partial(read_adapted, read, rules=rules, strict=strict)
         table = read_allowed(read, options, self._disclosure)
-        if table is not None and self._names_read is None and stem(path) in (self.sites or ()):
-            table.notes = [f"{path.name} is read by data.sites.{stem(path)}.", *table.notes]
+        if table is not None and self._names_read is None and name in (self.sites or ()):
+            table.notes = [f"{path.name} is read by data.sites.{name}.", *table.notes]
         if table is not None:
             table.rows_read = len(table) + sum(table.rows_left_out.values())
         return table

@@ -146,6 +146,13 @@ def test_a_star_stands_for_the_files_without_rules_of_their_own(tmp_path):
     assert [table.column("x")[1][0] for table in apart] == [10, 100, 1]
 
 
+def test_the_rules_of_a_test_file_must_match_too(tmp_path):
+    train, test = (write(tmp_path / f"{name}.csv", "x,y", "1,u", "2,v") for name in "ab")
+    data = {"path": str(train), "test_path": str(test), "sites": {"b": {"scale": {"xx": 2}}}}
+    with pytest.raises(InputError, match="has no column 'xx'"):
+        opened(data)
+
+
 def test_two_columns_swap_their_names(tmp_path):
     path = write(tmp_path / "a.csv", "a,b,Sepal.Length,y", "1,2,3,u", "1,2,3,v")
     table = read(
