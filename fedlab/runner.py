@@ -108,6 +108,8 @@ def resumed_job(
     path: str | PathLike[str], overrides: tuple[Override, ...], quiet: bool
 ) -> Iterator[Job]:
     folder = RunFolder.open(path)
+    if "site" in folder.read_summary():
+        raise InputError(f"{folder.path} is a site's copy of the results. Only the server resumes.")
     folder.require_writable()
     with folder.locked(), progress(quiet) as display:
         origin = stored_origin(folder)

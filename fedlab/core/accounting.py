@@ -53,12 +53,14 @@ def divergences(multiplier: float, rate: float) -> np.ndarray:
     import dp_accounting as dp
 
     accountant, log = dp.rdp.RdpAccountant(ORDERS), logging.getLogger("absl")
-    level = log.level
+    level, quiet = log.level, logging.NullHandler()
+    logging.root.addHandler(quiet)  # or absl adds one of its own, which prints Flower's debugging
     log.setLevel(logging.ERROR)  # it warns of each order that it skips, which only raises ε
     try:
         accountant.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(multiplier)))
     finally:
         log.setLevel(level)
+        logging.root.removeHandler(quiet)
     # Rounding can give a divergence just below 0, which would read as ε = 0 for any count.
     return np.maximum(accountant.rdp, 1e-18)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from fedlab.base.errors import InputError
 from fedlab.clients.site.privacy_limit import ledger_of
+from fedlab.data.wording import counted
 from fedlab.protocol.config import flatten
 
 from . import sent_log
@@ -16,8 +17,6 @@ from .kits import SiteKit
 from .readable import WIDTH, indented, moment, one_line, quoted, settings_lines, tree_lines
 from .request import Terms, short
 from .sent_log import Answer, Entry
-
-SET_UP = ("describe", "prepare")
 
 
 @dataclass
@@ -37,16 +36,16 @@ class _Step:
         self.values |= dict.fromkeys(answer.values)
 
     def lines(self, name: str) -> Iterator[str]:
-        line = f"{one_line(name)}: {_counted(self.count, 'answer')}"
+        line = f"{one_line(name)}: {counted(self.count, 'answer')}"
         if self.most_arrays:
-            numbers, arrays = _counted(self.most_numbers, "number"), self.most_arrays
-            line += f", each with up to {numbers} in {_counted(arrays, 'array')}"
+            numbers, arrays = counted(self.most_numbers, "number"), self.most_arrays
+            line += f", each with up to {numbers} in {counted(arrays, 'array')}"
         if self.bytes:
-            line += f"; {self.bytes:,} bytes{' of arrays' * bool(self.most_arrays)} in all"
+            line += f"; {self.bytes:,} bytes in all"
         yield line
         if self.values:
             names = ", ".join(map(one_line, self.values))
-            text = f"{'and' if self.most_arrays else 'with'} these single numbers: {names}"
+            text = f"{'and' if self.bytes else 'with'} these single numbers: {names}"
             yield from indented(textwrap.wrap(text, WIDTH, subsequent_indent="  "))
 
 
@@ -70,7 +69,7 @@ class Record:
         self._texts.update(entry.texts)
         if entry.terms:
             self.terms.setdefault(entry.terms.hash(), (entry.time, entry.terms))
-        if entry.kind in SET_UP:
+        if entry.is_set_up:
             self.set_up.append(entry)
         elif entry.answers:
             for answer in entry.answers:
@@ -122,12 +121,12 @@ def audit(kit: SiteKit, run: str | None = None, brief: bool = False) -> Iterator
         spent, limit = sum(shares.values()), kit.settings.max_epsilon
         yield f"All runs together have spent {spent:.1%} of the site's total, ε = {limit:g}."
     if damaged:
-        yield f"Warning: {kit.sent_log} has {_counted(damaged, 'damaged line')}, left out here."
+        yield f"Warning: {kit.sent_log} has {counted(damaged, 'damaged line')}, left out here."
 
 
 def _headline(id: str | None, record: Record) -> str:
     title = f"Run {one_line(short(id))}" if id else "Outside any run"
-    replies = f"{record.replies:,} repl{'y' if record.replies == 1 else 'ies'}"
+    replies = counted(record.replies, "reply", "replies")
     rounds = f", up to round {record.round:,}" * (record.round > 0)
     period = f"{moment(record.first)} to {moment(record.last)}"
     return f"{title}, {period}: {replies} of {record.bytes:,} bytes{rounds}"
@@ -161,7 +160,3 @@ def _details(
 def _changes(before: Terms, now: Terms) -> dict[str, object]:
     old, new = flatten(before.settings), flatten(now.settings)
     return {key: new.get(key) for key in old | new if quoted(old.get(key)) != quoted(new.get(key))}
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

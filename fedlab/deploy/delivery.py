@@ -24,6 +24,7 @@ from fedlab.clients.store import DiskStore
 from fedlab.clients.training.best_round import state_in
 from fedlab.data.adaptation import EVERY_FILE, Adaptation
 from fedlab.data.files import File
+from fedlab.data.wording import counted
 from fedlab.plugins import registry, user_code
 from fedlab.progress import format_number
 from fedlab.protocol import wire
@@ -80,11 +81,12 @@ def _receive(message: Message, context: Context) -> Message:
         folder = Path(str(own["state"])) / "runs" / run["id"]
         if not (re.fullmatch(r"[0-9a-f]{32}", run["id"]) and folder.is_dir()):
             raise ValueError("the site took no part in that run")
+        rounds = counted(delivery.rounds, "round")
         if delivery.status == "finished":
             _keep(delivery, json.loads(run["config"]), own, folder)
-            ending = f"finished after {delivery.rounds} rounds. Its results: {folder / RESULTS}"
+            ending = f"finished after {rounds}. Its results: {folder / RESULTS}"
         else:
-            ending = f"stopped after {delivery.rounds} rounds, without a result."
+            ending = f"stopped after {rounds}, without a result."
         say(f"Run {short(run['id'])} {ending}")
     except Exception as error:
         logger.warning("did not keep a run's results: %s", one_line(str(error)))
@@ -172,5 +174,6 @@ def _write_report(
 </div><div>
 {table("Settings", [(one_line(key), quoted(value)) for key, value in flatten(settings).items()])}
 </div></div>"""
-    subtitle = f"{one_line(str(settings.get('workload')))} · finished · {delivery.rounds} rounds"
+    rounds = counted(delivery.rounds, "round")
+    subtitle = f"{one_line(str(settings.get('workload')))} · finished · {rounds}"
     write_page(results.report, f"Run {short(run)} at {site}", subtitle, body)

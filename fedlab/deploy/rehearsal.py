@@ -24,11 +24,12 @@ from fedlab.base.errors import InputError, RunError
 from fedlab.base.terminal import logger
 from fedlab.clients.app import Hosts, client_app
 from fedlab.clients.site.confinement import only_allowed_bases
+from fedlab.data.wording import counted
 from fedlab.protocol import wire
 from fedlab.protocol.config import load_experiment
 from fedlab.protocol.run_folder import RunFolder
 from fedlab.protocol.workload import Experiment
-from fedlab.server.job import Job
+from fedlab.server.job import Job, Observer
 from fedlab.server.loop import Loop
 from fedlab.server.sites import SiteNetwork
 
@@ -70,8 +71,8 @@ def preview(kit: SiteKit, data: Path, source: str) -> Preview:
         experiment = _fitted(source, len(names)).model_copy(update={"quorum": None})
     with _grid(kit, data, names, experiment) as grid:
         outcome = grid.rehearse(experiment)
-    prepared = [entry for entry in grid.entries if entry.kind == "prepare"]
-    later = Record(entry for entry in grid.entries if entry.kind not in ("describe", "prepare"))
+    prepared = [entry for entry in grid.entries if entry.is_set_up][1:]
+    later = Record(entry for entry in grid.entries if not entry.is_set_up)
     lines = [f"Before round 1, {own} would send exactly this:"]
     lines += indented(Record([described, *prepared]).set_up_lines())
     lines.append(f"What follows, from a rehearsal with copies of {own} in place of other sites:")
@@ -88,6 +89,17 @@ class _Node:
     node_id: int
     name: str
     last_activated_at: str = ""
+
+
+class _Timer(Observer):
+    has_run_out = False
+
+    def on_start(self, experiment: Experiment, folder: Path, round: int, rounds: int) -> None:
+        self.rounds, self._due = rounds, time.monotonic() + REHEARSAL_S
+
+    def runs_out(self) -> bool:
+        self.has_run_out = time.monotonic() >= self._due
+        return self.has_run_out
 
 
 class _Described(Exception):
@@ -116,8 +128,8 @@ class _Grid:
 
     def rehearse(self, experiment: Experiment) -> str:
         """How far it got."""
-        job, due = self._job(experiment), time.monotonic() + REHEARSAL_S
-        job.ends_early = lambda: time.monotonic() > due
+        job, timer = self._job(experiment), _Timer()
+        job.observers, job.ends_early = [timer], timer.runs_out
         try:
             with only_allowed_bases(self._configs[self._own]):
                 Loop(job, cast(Grid, self), 1).run()
@@ -125,9 +137,9 @@ class _Grid:
             reason = str(error).partition("\n")[0]
             return f"The rehearsal stopped early, so a real run may send more. It said: {reason}"
         rounds = job.folder.read_summary()["rounds"]
-        played = f"It played {rounds:,} round{'s' * (rounds != 1)}"
-        if job.ends_early():
-            return f"{played} in {REHEARSAL_S:g} s, and the end. Later ones may send other kinds."
+        played = f"It played {counted(rounds, 'round')}"
+        if timer.has_run_out and rounds < timer.rounds:
+            return f"{played} of {timer.rounds:,}, and the end. Later ones may send other kinds."
         return f"{played}, which is the whole run."
 
     def _job(self, experiment: Experiment) -> Job:

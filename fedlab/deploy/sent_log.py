@@ -1,6 +1,7 @@
 """A site's log of what left it: sent.jsonl, with one line for each reply."""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,7 +13,7 @@ from flwr.app import Message
 from pydantic import BaseModel
 from torch import Tensor
 
-from fedlab.base.codec import Tree, leaves
+from fedlab.base.codec import Tree, leaves, size_in_bytes
 from fedlab.protocol import wire
 
 from .approvals import now
@@ -26,6 +27,7 @@ class Answer(BaseModel):
     arrays: int
     numbers: int
     bytes: int
+    """Of the arrays, and of anything beside them, such as keys."""
     values: dict[str, float]
     """The weight, which is mostly a count of rows, and each metric."""
 
@@ -46,6 +48,10 @@ class Entry(BaseModel):
     answers: list[Answer] = []
     texts: list[str] = []
     """Refusals, reasons and warnings, word for word."""
+
+    @property
+    def is_set_up(self) -> bool:
+        return self.kind in ("describe", "prepare") and not self.answers  # or a step of that name
 
 
 def entry_for(reply: Message, request: Request | None, code: str | None) -> Entry:
@@ -91,16 +97,17 @@ def read(path: Path) -> Iterator[Entry | None]:
 
 
 def _answer(step: str, answer: Tree) -> Answer:
-    arrays = [leaf for leaf in leaves(answer) if isinstance(leaf, Tensor | np.ndarray)]
     own = next(iter(answer["each"].values()), answer)  # gathered, or else summed
     values = {"weight": own["weight"], **own["metrics"]} if answer["accepted"] else {}
     for metrics in answer.get("by_client", {}).values():
         values |= metrics
+    content = [answer["total"], *(update["values"] for update in answer["each"].values())]
+    arrays = [leaf for leaf in leaves(content) if isinstance(leaf, Tensor | np.ndarray)]
     return Answer(
         step=step,
         arrays=len(arrays),
-        numbers=sum(int(np.prod(array.shape)) for array in arrays),
-        bytes=sum(array.nbytes for array in arrays),
+        numbers=sum(math.prod(array.shape) for array in arrays),
+        bytes=size_in_bytes(content),
         values=values,
     )
 

@@ -51,7 +51,9 @@ class Coefficients:
                     shown_p(own["p_value"]),
                 ]
             )
-        table = ResultTable("coefficients", "Coefficients", records, cells, remarks, main=True)
+        table = ResultTable(
+            "coefficients", "Coefficients", records, cells, remarks, main=True, for_all_sites=True
+        )
         shown = range(skip, min(len(records), skip + MAX_DRAWN))
         drawn = [Interval(self.labels[at], *interval_of(records[at], self.ratio)) for at in shown]
         if not drawn:

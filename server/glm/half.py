@@ -22,6 +22,8 @@ OVERDISPERSED = 1.5
 
 
 class GlmServer(RegressionServer[GlmExperiment]):
+    files_for_sites = (*RegressionServer.files_for_sites, DESIGN_FILE)
+
     def progress(self, fit: Newton) -> Metrics:
         return {"deviance": 2 * fit.loss}
 

@@ -52,7 +52,7 @@ def test_check_shows_what_a_real_run_then_sends(sites, as_written):
     weights = 5 * 8 + 8 + 8 * 2 + 2
     for text in (check.output, audit):
         assert f"train: 2 answers, each with up to {2 * weights} numbers in 8 arrays" in text
-        assert f"{2 * 2 * weights * 4:,} bytes of arrays" in text and "evaluate: " in text
+        assert f"{2 * 2 * weights * 4:,} bytes in all" in text and "evaluate: " in text
 
 
 def test_set_up_replies_are_kept_whole(worked):
@@ -92,7 +92,9 @@ def test_check_cuts_a_long_run_short_in_a_large_federation(worked, monkeypatch):
     membership.add(worked.server, ["a", "b"])
     shutil.copy(worked.server.path / "peers.json", worked.kits["west"].path)
     output = shown(worked, "west", scaffold("absent") | {"rounds": 10**6, "quorum": 3}).output
-    assert "index: 4" in output and "nodes: 5" in output and "It played 1 round in" in output
+    assert (
+        "index: 4" in output and "nodes: 5" in output and "It played 1 round of 1,000,000" in output
+    )
 
 
 @pytest.mark.parametrize("file", ["mine.py", "own_parts/mine.py"])

@@ -33,6 +33,9 @@ def test_each_site_gets_the_model_and_no_score_but_its_own(sites, caplog):
         assert repr(losses[name]) in sent and not any(repr(loss) in sent for loss in others)
         assert {*wire.read(message)["body"]["files"]} == {"model.safetensors", "schema.json"}
     assert "has only" not in caplog.text
+    fedlab.export(folder, sites.folder / "exported")
+    with pytest.raises(fedlab.InputError, match="Only the server resumes"):
+        fedlab.resume(folder)
 
 
 @pytest.mark.parametrize("stopping", [{}, {"early_stopping.patience": 1, "train.lr": 3.0}])
@@ -62,6 +65,16 @@ def test_a_site_gets_trees_and_its_own_line_of_the_table_by_site(sites):
     assert len(by_site) == 4 and own["cells"] == [by_site[0], by_site[2]]
     page = (folder / "report.html").read_text()
     assert "<td>north</td>" in page and "<td>west</td>" not in page
+
+
+def test_a_site_gets_a_regression_and_no_other_sites_estimates(sites):
+    glm = {"family": "gaussian", "formula": "v ~ u"}
+    results = sites.run({"workload": "glm", "data.path": str(sites.data), "glm": glm})
+    rows, folder = sites.data / "east.csv", received(sites, "north")
+    assert fedlab.predict(folder, rows).equals(fedlab.predict(results.folder, rows))
+    body = wire.read(sites.deliveries["north"][0])["body"]
+    assert body["tables"][0]["cells"] == results.findings[0]["cells"]
+    assert body["tables"][0]["title"] == "Coefficients" and "west" not in repr(body["tables"])
 
 
 def test_a_site_gets_a_bandits_policy(sites):
