@@ -20,7 +20,8 @@ def tables(cohort: Cohort, least: int) -> list[ResultTable]:
     records = [record for variable in cohort.variables for record in _records(cohort, variable)]
     cells = _cells(cohort)
     remarks = [*_legend(cells, least), *cohort.remarks]
-    found = [ResultTable("cohort", "The cohort", records, cells, remarks, main=True)]
+    own = {cohort.names[at]: _own_cells(cohort, at) for at in cohort.of_kind(SITE)}
+    found = [ResultTable("cohort", "The cohort", records, cells, remarks, main=True, for_site=own)]
     if bins := [one for v in cohort.variables if v.is_numeric for one in _bins(cohort, v)]:
         about = "A bin holds its lower edge. The first and the last are open-ended."
         found.append(ResultTable("histograms", "The counts of the histograms", bins, (), [about]))
@@ -102,6 +103,15 @@ def _cells(cohort: Cohort) -> list[list[str]]:
         differences = {kind: _difference(cohort, variable, kind) for kind in compared}
         for place, (label, cells) in enumerate(_lines(cohort, variable)):
             lines.append(line(label, cells, {} if place else differences))
+    return lines
+
+
+def _own_cells(cohort: Cohort, site: int) -> list[list[str]]:
+    """One site's column. A lone site is shown as the whole cohort."""
+    at = site if len(cohort.of_kind(SITE)) > 1 else 0
+    lines = [["", cohort.names[site]], ["n", f"{cohort.rows[at]:,.0f}"]]
+    for variable in cohort.variables:
+        lines += [[label, cells[at]] for label, cells in _lines(cohort, variable)]
     return lines
 
 

@@ -77,6 +77,15 @@ def test_a_site_gets_a_regression_and_no_other_sites_estimates(sites):
     assert body["tables"][0]["title"] == "Coefficients" and "west" not in repr(body["tables"])
 
 
+def test_a_site_gets_its_own_column_of_the_cohort(sites):
+    results = sites.run(
+        {"workload": "describe", "data.path": str(sites.data), "describe.figures": False}
+    )
+    whole = results.findings[0]["cells"]
+    (own,) = wire.read(sites.deliveries["north"][0])["body"]["tables"]
+    assert own["cells"] == [[line[0], line[whole[0].index("north")]] for line in whole]
+
+
 def test_a_site_gets_a_bandits_policy(sites):
     data = scaffold(sites.data)["data"]
     results = sites.run({"workload": "bandit", "data": data, "bandit.horizon": 7})
