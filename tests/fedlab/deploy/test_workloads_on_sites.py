@@ -13,7 +13,7 @@ from processes import call
 from sites import NAMES, scaffold
 
 import fedlab
-from fedlab.deploy import bundle
+from fedlab.deploy import bundle, review
 
 pytestmark = [pytest.mark.long, pytest.mark.flower]
 
@@ -69,6 +69,24 @@ def test_a_site_runs_only_pinned_code_and_plain_flwr_run_has_the_same_hash(
     command = "flwr", "run", checkout, "sites", "--stream", "--run-config", config
     ran = federation.call("server", *command, FLWR_HOME=str(federation.server.path / "flower"))
     assert fedlab.load(out).status == "finished", ran.stdout
+
+
+def test_a_run_waits_for_a_sites_approval_and_leaves_it_the_model(federation):
+    kit = federation.kits["north"]
+    original = (path := kit.path / "site.toml").read_text()
+    path.write_text(f'approval = "manual"\n{original}')
+    try:
+        experiment = federation.experiment("approved", scaffold("absent") | {"rounds": 1})
+        words = federation.operator("submit", experiment, "--out", "approved")
+        command = federation.spawn("server", "approved", *words)
+        federation.wait(lambda: "north to approve the run" in federation.log("approved"))
+        assert "It is the fedlab that is installed here." in "".join(review.pending(kit))
+        review.decide(kit, None, approved=True)
+        assert command.wait(PATIENCE_S) == 0, federation.log("approved")
+    finally:
+        path.write_text(original)
+    results = federation.log("north").rpartition("Its results: ")[2].splitlines()[0]
+    assert_same_models(fedlab.load(results), fedlab.load(experiment.with_suffix("")), 0)
 
 
 def test_submit_works_from_an_installed_wheel(federation, checkout, pin):
