@@ -71,7 +71,7 @@ class SiteSettings(_Settings):
     server: str
     data: str | None = None
     version: Literal[1, 2] = 1
-    min_count: int | None = Field(None, ge=1)
+    min_count: int = Field(1, ge=1)
     max_levels: int | None = Field(None, ge=2)
     small_updates: bool | None = None
     columns: list[str] | None = None
@@ -280,7 +280,8 @@ class SiteKit(Kit):
         bases |= {name: str(self.path / Path(folder).expanduser()) for name, folder in folders}
         given["models"] = json.dumps(bases)
         given |= {key: json.dumps(given[key]) for key in given.keys() & {"columns", "never"}}
-        given.setdefault("min_count", 1 if settings.version == 1 else MIN_COUNT)
+        if settings.version > 1 and "min_count" not in settings.model_fields_set:
+            given["min_count"] = MIN_COUNT
         return {key.replace("_", "-"): value for key, value in given.items()} | {
             "data": str(data),
             "identity-key": str(self.path / "identity.key"),
