@@ -60,7 +60,7 @@ def score_histograms(totals: Mapping[str, Tensor]) -> np.ndarray:
     if "spread" not in totals or not totals["spread"].any():
         return counts
     spread, centres = totals["spread"].numpy(), bin_centres(counts.shape[-1])
-    *line, place = pooled = np.nonzero(spread)
+    *line, place = pooled = np.nonzero((spread > 0) & (counts > 0))
     reach = math.sqrt(3) * spread[pooled] / counts[pooled]
     ends = torch.from_numpy(centres[place] + np.outer([-1, 1], reach))
     low, high = bin_of(ends, len(centres)).numpy()

@@ -73,8 +73,10 @@ def pooled_labels(tables: Mapping[str, Tensor], least: int, by_sign: bool) -> di
         np.add.at(counts[at], bins, sizes)
         np.add.at(spread[at], bins, np.sqrt(sizes * squares))
     pooled |= {"scores": torch.from_numpy(counts), "spread": torch.from_numpy(spread)}
-    if "outcomes" in tables and not (halved if by_sign else _hides_cells(tables, least)):
-        del pooled["outcomes"]
+    if "outcomes" in tables:
+        is_safe = halved and _are_halves(tables) if by_sign else _margins_hide_cells(tables, least)
+        if not is_safe:
+            del pooled["outcomes"]
     return pooled
 
 
@@ -126,10 +128,17 @@ def _may_halve(histograms: Tensor, least: int) -> bool:
     return not any(has_few(half.sum(-1), least) for half in halves)
 
 
-def _hides_cells(tables: Mapping[str, Tensor], least: int) -> bool:
+def _are_halves(tables: Mapping[str, Tensor]) -> bool:
+    """Whether the predicted rows are those of the upper bins. A score of exactly 0 is not."""
+    scores = tables["scores"]
+    alarms, hits = scores[..., scores.shape[-1] // 2 :].sum(-1).T
+    return torch.equal(tables["outcomes"][:2], torch.stack([hits, alarms]))
+
+
+def _margins_hide_cells(tables: Mapping[str, Tensor], least: int) -> bool:
     """Of three or more classes, `outcomes` has the margins of the confusions. Where some margins
     are 0, the others may tell single cells."""
     outcomes, rows = tables["outcomes"], tables["scores"][0].sum()
     confused = outcomes[1:, outcomes.sum(0) > 0]
-    is_open = bool(confused.all() or not confused.any())
-    return is_open and not has_few(rows - outcomes.sum(0), least)
+    true_negatives = rows - outcomes.sum(0)
+    return bool(confused.all() or not confused.any()) and not has_few(true_negatives, least)

@@ -89,51 +89,62 @@ def measure(
     schema: Schema, labels: list[str], sums: Sums, drawn: bool = True
 ) -> tuple[list[Measured], Calibration]:
     """Each estimate rests on the sites that sent its table."""
-    rows, found, calibration = round(float(sums[ROWS])), [], Calibration()
-
-    def sites(table: str) -> int:
-        return round(float(sums[SITES] - sums.get(WITHHELD + table, 0))) if table in sums else 0
-
-    def calibrated(own: Calibration, *about: Any) -> list[Measured]:
-        named = {"calibration_slope": own.slope, "calibration_intercept": own.intercept}
-        return [Measured(name, estimate, *about) for name, estimate in named.items()]
-
-    is_ranked = sites("scores") and _are_counts(sums["scores"], (len(labels), 2))
-    if is_ranked:
-        tables = {
-            name: torch.as_tensor(sums[name]) for name in ("scores", "spread") if name in sums
-        }
-        histograms, events = score_histograms(tables), sums["scores"][:, 1].sum(1).round()
-        basis = round(float(sums["scores"][0].sum())), sites("scores")
-        if len(labels) == 1:
-            calibration = of_risks(histograms[0], drawn)
-        else:
-            calibration = of_all_labels(histograms, drawn)
-            found.append(Measured("auroc", auroc(histograms), *basis))
-            found.append(Measured("calibration_slope", calibration.slope, *basis))
-        if len(labels) == 1 or (drawn and len(labels) <= MAX_LISTED_LABELS):
-            for label, own, count in zip(labels, histograms, events, strict=True):
-                about = *basis, label, int(count)
-                found.append(Measured("auroc", auroc(own[None]), *about))
-                found += calibrated(of_risks(own, False) if labels[1:] else calibration, *about)
+    rows, found, calibration = round(float(sums[ROWS])), list[Measured](), Calibration()
+    if _sites(sums, "scores") and _are_counts(sums["scores"], (len(labels), 2)):
+        found, calibration = _of_labels(labels, sums, drawn)
+    elif _sites(sums, "prediction_sums") and _are_counts(sums["predictions"], ()):
+        found, calibration = _of_numbers(schema, sums)
     if rows and 0 <= sums.get(MEAN + "accuracy", -1) <= rows:  # not one in percent
         accuracy = proportion(float(sums[MEAN + "accuracy"]), rows)
         found.append(Measured("accuracy", accuracy, rows, round(float(sums[SITES]))))
-    if is_ranked and len(labels) == 1 and sites("outcomes") == sites("scores"):
-        hits, alarms, misses = sums["outcomes"][:, 0].tolist()
-        others, about = basis[0] - hits - misses, (*basis, labels[0], round(hits + misses))
-        found.append(Measured("sensitivity", proportion(hits, hits + misses), *about))
-        found.append(Measured("specificity", proportion(others - alarms, others), *about))
-    if sites("prediction_sums") and _are_counts(sums["predictions"], ()):
-        scaling = [*schema.target_mean, *schema.target_scale] if schema.target_scale else [0, 1]
-        calibration = of_numbers(sums, *scaling)
-        basis = round(float(sums["predictions"].sum())), sites("predictions")
-        if sites("rows") == sites("squared_error") > 0:
-            error = Estimate(math.sqrt(sums["squared_error"] / sums["rows"]))
-            found.append(Measured("rmse", error, round(float(sums["rows"])), sites("rows")))
-        found += calibrated(calibration, *basis)
     found.sort(key=lambda one: (len(labels) > 1 and bool(one.label), [*HEADINGS].index(one.metric)))
     return found, calibration
+
+
+def _of_labels(labels: list[str], sums: Sums, drawn: bool) -> tuple[list[Measured], Calibration]:
+    tables = {name: torch.as_tensor(sums[name]) for name in ("scores", "spread") if name in sums}
+    histograms, events = score_histograms(tables), sums["scores"][:, 1].sum(1).round()
+    rows, sites = round(float(sums["scores"][0].sum())), _sites(sums, "scores")
+    if len(labels) > 1:
+        calibration = of_all_labels(histograms, drawn)
+        overall = {"auroc": auroc(histograms), "calibration_slope": calibration.slope}
+        found = _measured(overall, rows, sites)
+        if drawn and len(labels) <= MAX_LISTED_LABELS:
+            for label, own, count in zip(labels, histograms, events, strict=True):
+                named = {"auroc": auroc(own[None])} | _calibrated(of_risks(own, drawn=False))
+                found += _measured(named, rows, sites, label, int(count))
+        return found, calibration
+    calibration = of_risks(histograms[0], drawn)
+    named = {"auroc": auroc(histograms)} | _calibrated(calibration)
+    if _sites(sums, "outcomes") == sites:
+        hits, alarms, misses = sums["outcomes"][:, 0].tolist()
+        others = rows - hits - misses
+        named["sensitivity"] = proportion(hits, hits + misses)
+        named["specificity"] = proportion(others - alarms, others)
+    return _measured(named, rows, sites, labels[0], int(events[0])), calibration
+
+
+def _of_numbers(schema: Schema, sums: Sums) -> tuple[list[Measured], Calibration]:
+    scaling = [*schema.target_mean, *schema.target_scale] if schema.target_scale else [0, 1]
+    calibration = of_numbers(sums, *scaling)
+    rows, sites = round(float(sums["predictions"].sum())), _sites(sums, "predictions")
+    named = _calibrated(calibration)
+    if _sites(sums, "squared_error") == sites:
+        named["rmse"] = Estimate(math.sqrt(sums["squared_error"] / rows))
+    return _measured(named, rows, sites), calibration
+
+
+def _calibrated(found: Calibration) -> dict[str, Estimate]:
+    return {"calibration_slope": found.slope, "calibration_intercept": found.intercept}
+
+
+def _measured(named: Mapping[str, Estimate], *about: Any) -> list[Measured]:
+    return [Measured(metric, estimate, *about) for metric, estimate in named.items()]
+
+
+def _sites(sums: Sums, table: str) -> int:
+    """How many sent this table."""
+    return round(float(sums[SITES] - sums.get(WITHHELD + table, 0))) if table in sums else 0
 
 
 def _are_counts(table: np.ndarray, histograms: tuple[int, ...]) -> bool:
@@ -182,10 +193,13 @@ def _remarks(
         remarks.append("Each class counts against the rest, and AUROC is their mean.")
         if len(labels) <= MAX_LISTED_LABELS:
             remarks[-1] += f" {NAME}.csv has each one's AUROC, slope and intercept."
-    if total.get(POOLING):
+    if total.get(POOLING) and MEAN + "accuracy" in total:
         remarks.append(
-            "Sites with a min_count pool neighbouring scores, and round a count of errors below it."
+            "A site with a min_count pools neighbouring scores. If it has fewer errors than that, "
+            "or fewer correct rows, it rounds their number."
         )
+    if len(labels) == 1 and _sites(total, "outcomes") < _sites(total, "scores"):
+        remarks.append("Sensitivity and specificity are left out: a site has a small cell.")
     if count := round(float(total.get(WITHHELD + "scores", 0))):
         names = ", ".join(name for name, own in by_site.items() if own[WITHHELD + "scores"])
         remarks.append(

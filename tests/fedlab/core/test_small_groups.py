@@ -25,6 +25,7 @@ def test_two_classes(rows, mean, signal, seed):
     rng = np.random.default_rng(seed)
     events = rng.random(rows) < rng.random()
     scores = rng.normal(mean + signal * (events - 0.5))
+    scores = scores.round(seed % 4)  # with ties, and scores of exactly 0
     sent = TWO.sums(Predictions(scores, events), RULES)
     n, hits, histograms = sent["scored:rows"], sent["mean:accuracy"], sent["scores"][0]
     assert_none_is_small(n, hits, n - hits, histograms, n - histograms.sum(1))

@@ -68,7 +68,9 @@ def test_a_run_reports_its_test_rows_with_intervals(run, data):
 
 
 @pytest.mark.filterwarnings("ignore:.*ward")
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize(
+    "workload", ["supervised", *(pytest.param(n, marks=pytest.mark.long) for n in ("trees", "glm"))]
+)
 def test_a_site_that_is_left_out_has_no_part_in_its_model(data, tmp_path, workload):
     def left_out(out):
         options = {"out": tmp_path / out, "seeds": 1, "jobs": 1, "quiet": True}
