@@ -47,9 +47,15 @@ class TreesClients(TabularClients[TreesExperiment]):
         """The fewest people behind a bin that it sends."""
         return self.node.disclosure.min_count
 
+    @property
+    def _adds_jointly(self) -> bool:
+        """Masks and pooling are for each client alone."""
+        is_plain = self.min_count == 1 and not self.experiment.secure_aggregation
+        return is_plain and self.node.simulated
+
     def describe(self, shard: range) -> Tree:
         found = super().describe(shard) | {"min_count": self.min_count}
-        found["central_test"] = self.data.central_test
+        found |= {"central_test": self.data.central_test, "adds_jointly": self._adds_jointly}
         if not shares_scores(self.node.config):
             found |= {"testers": [], "validators": []}
         return found
@@ -82,7 +88,7 @@ class TreesClients(TabularClients[TreesExperiment]):
     @shard_step
     def jointly(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
         """Any of those steps for all of a node's clients, at a cost that follows their rows."""
-        if self.experiment.secure_aggregation or not self.node.simulated:
+        if not self._adds_jointly:
             raise SiteRule("only a simulation without masks adds up several clients at once.")
         asked = request.payload["asked"]
         group = Group((*request.clients,), asked["payload"], request.state_of)
@@ -134,7 +140,7 @@ class TreesClients(TabularClients[TreesExperiment]):
             group.states = [{"bins": bins, "margins": [*own]} for own in by_client]
         tree = asked["columns"], asked["goes_left"]
         histograms = self._training[clients].histograms(*tree, asked["nodes"])
-        return {"histograms": histograms, "loss": np.array(loss * is_root)}
+        return {"histograms": histograms} | ({"loss": np.array(loss)} if is_root else {})
 
     def _scores(self, group: Group) -> Sums:
         """For each of the `splits`, whether with the tables of the pooled metrics."""

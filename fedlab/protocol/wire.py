@@ -96,18 +96,23 @@ def refusal(code: int, reason: str, to: Message) -> Message:
 
 
 def read(message: Message) -> Tree:
-    return unpack(message.content.array_records["fedlab"]["tree"].data)
+    # `array_records` would copy and check all records, which small exchanges notice.
+    if not isinstance(record := message.content["fedlab"], ArrayRecord):
+        raise KeyError("fedlab")
+    return unpack(record["tree"].data)
 
 
 def discard(message: Message) -> None:
     """Flower's records refer to themselves, and would hold a model until the next collection."""
     if message.has_content():
-        for record in message.content.array_records.values():
-            record.clear()
+        for record in message.content.values():
+            if isinstance(record, ArrayRecord):
+                record.clear()
 
 
 def _content(tree: Tree) -> RecordDict:
     # An Array, because Flower sends large ones in chunks.
     content = pack(tree)
-    array = Array(dtype="uint8", shape=(len(content),), stype="fedlab.tree", data=content)
-    return RecordDict({"fedlab": ArrayRecord({"tree": array})})
+    record = ArrayRecord()  # its constructor would copy the array's description
+    record["tree"] = Array(dtype="uint8", shape=(len(content),), stype="fedlab.tree", data=content)
+    return RecordDict({"fedlab": record})

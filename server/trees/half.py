@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor
 
 from fedlab.core import (
+    Call,
     Federation,
     Groups,
     InputError,
     Metrics,
     Overview,
+    Reply,
     Tree,
     suggest,
     write_plots,
@@ -50,6 +53,7 @@ class TreesServer(TabularServer[TreesExperiment]):
     def agree(self, descriptions: list[Tree]) -> Tree:
         # Not part of what is agreed, which a resumed run must find unchanged.
         self._least = max(node["min_count"] for node in descriptions)
+        self._is_joint = all(node["adds_jointly"] for node in descriptions)
         self._central_test = any(node["central_test"] for node in descriptions)
         return super().agree(descriptions)
 
@@ -84,6 +88,8 @@ class TreesServer(TabularServer[TreesExperiment]):
             self._pools["validation"] |= name not in known(False)
             # A longer run would not validate this round.
             self.last_round_is_partial = experiment.rounds % experiment.evaluate_every > 0
+        # Early stopping needs its scores at once, and masks need exchanges of their own.
+        self._scores_ride = not (self.validators or experiment.secure_aggregation)
         self._shapes = {pooled: self._validation.shapes(pooled) for pooled in (False, True)}
 
     def overview(self) -> Overview:
@@ -104,9 +110,8 @@ class TreesServer(TabularServer[TreesExperiment]):
             nodes = {name: np.concatenate([state["nodes"][name], nodes[name]]) for name in nodes}
         state = state | model.to_tree() | {"nodes": nodes}
         experiment, stopping = self.experiment, self.experiment.early_stopping
-        if federation.round % experiment.evaluate_every == 0 or (
-            stopping and federation.round == experiment.rounds
-        ):
+        is_last = stopping and federation.round == experiment.rounds
+        if not self._scores_ride and (federation.round % experiment.evaluate_every == 0 or is_last):
             newest = _trees_from(len(model.forest) - 1, model)
             metrics |= self._scores(federation, newest, ["test", "validation"])
             if stopping:
@@ -118,6 +123,18 @@ class TreesServer(TabularServer[TreesExperiment]):
                     )
                 state = stopping.watch(state, {"round": federation.round, "scores": scores})
         return state, metrics
+
+    def evaluation(self, state: Tree) -> Call | None:
+        if not (self._scores_ride and self.testers):
+            return None
+        model = Boosted.of(state)
+        asked = self._scoring(
+            _trees_from(len(model.forest) - 1, model), {"test": self._pools["test"]}
+        )
+        return replace(self._call(*self._jointly_if_possible(*asked)), read_only=True)
+
+    def scores(self, reply: Reply) -> Metrics:
+        return self._validation.metrics(_of("test", {n: t.numpy() for n, t in reply.total.items()}))
 
     def is_done(self, state: Tree) -> bool:
         return state.get("stopped", False)
@@ -183,18 +200,26 @@ class TreesServer(TabularServer[TreesExperiment]):
             # The exchange for the root brings the clients the last tree.
             payload = _trees_from(grown if columns else max(grown - 1, 0), model)
             payload |= {"columns": columns, "goes_left": goes_left, "nodes": nodes}
-            shape = len(nodes), int(model.bins.starts[-1]), 1 + 2 * outputs
-            sums = self._sum(federation, "histograms", {"histograms": shape, "loss": ()}, payload)
-            losses.append(float(sums["loss"]))
+            shapes = {"histograms": [len(nodes), int(model.bins.starts[-1]), 1 + 2 * outputs]}
+            sums = self._sum(
+                federation, "histograms", shapes | ({} if columns else {"loss": []}), payload
+            )
+            if not columns:
+                losses.append(float(sums["loss"]))
             return sums["histograms"]
 
         tree, nodes = grow(ask, model.bins, outputs, self.experiment.trees, self._least == 1)
         return Boosted(model.bins, model.forest + tree), nodes, losses[0]
 
     def _sum(self, federation: Federation, step: str, shapes: Shapes, payload: Tree) -> Arrays:
-        if federation.simulated and self._least == 1 and not self.experiment.secure_aggregation:
-            step, payload = "jointly", {"step": step, "payload": payload}
-        return self.sum(federation, step, shapes, payload)
+        return self.sum(federation, *self._jointly_if_possible(step, shapes, payload))
+
+    def _jointly_if_possible(
+        self, step: str, shapes: Shapes, payload: Tree
+    ) -> tuple[str, Shapes, Tree]:
+        if self._is_joint:
+            return "jointly", shapes, {"step": step, "payload": payload}
+        return step, shapes, payload
 
     def _count(
         self, federation: Federation, places: list[int], cuts: list[np.ndarray]

@@ -33,6 +33,7 @@ def flwr_run(tmp_path_factory):
     ("experiment", "changes"),
     [
         ("bandit", ["seed=1", "strategy.name=scaffold", "bandit.horizon=500"]),
+        ("trees", ["rounds=3", "trees.depth=3"]),
         (
             "supervised",
             ["rounds=8", "strategy.name=lsgd-pfl", "clients.per_round=5", "model.hidden=[16, 8]"],

@@ -8,7 +8,7 @@ import numpy as np
 
 MISSING = 0
 """The bin of a missing value, or of an unknown category. Values have the bins from 1 on."""
-MAX_BINS = (1 << 16) - 1
+MAX_BINS = (1 << 16) - 2
 
 
 @dataclass

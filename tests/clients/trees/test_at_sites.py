@@ -19,7 +19,7 @@ def experiment(sites):
 
 def calls_to(sites, name):
     bodies = (wire.read(request)["body"] or {} for request in sites.requests[name])
-    return {body["exchange"]: body["calls"][0] for body in bodies if "calls" in body}
+    return {body["exchange"]: body["calls"][-1] for body in bodies if "calls" in body}
 
 
 def within_the_last_tree(sites):
@@ -78,7 +78,7 @@ def test_under_a_threshold_no_bin_is_small_and_the_model_stays_useful(sites, exp
     found, exact = sites.run(experiment, "rounds=20"), run(experiment, "rounds=20")
     assert found.metrics["test_loss"] < exact.metrics["test_loss"] + 0.02
     bodies = [wire.read(reply)["body"] for own in sites.replies.values() for reply in own]
-    totals = [body[0]["total"] for body in bodies if isinstance(body, list)]
+    totals = [body[-1]["total"] for body in bodies if isinstance(body, list)]
     for key, count in (("counts", np.ravel), ("histograms", lambda sent: sent[..., 0].ravel())):
         counts = np.concatenate([count(own[key].numpy()) for own in totals if key in own])
         assert counts[counts > 0].min() == 5
@@ -91,7 +91,7 @@ def test_a_threshold_counts_people(sites, experiment):
         sites.configure(name, min_count=5, person='"who"')
     sites.run(experiment)
     bodies = [wire.read(reply)["body"] for reply in sites.replies["east"]]
-    totals = [body[0]["total"] for body in bodies if isinstance(body, list)]
+    totals = [body[-1]["total"] for body in bodies if isinstance(body, list)]
     rows = np.concatenate(
         [own["histograms"][..., 0].ravel() for own in totals if "histograms" in own]
     )

@@ -56,6 +56,12 @@ def test_a_level_is_one_exchange_and_a_message_holds_only_the_newest_tree(run, p
     third = [call["payload"]["asked"] for call in calls if call["round"] == 3]
     assert [own["step"] for own in third] == ["histograms"] * 3 + ["scores"]
     assert [own["payload"]["first"] for own in third] == [1, 2, 2, 2]
+    exchanges = {
+        sent["body"]["exchange"]
+        for sent, _ in messages[2:]
+        if sent["body"]["calls"][-1]["round"] == 3
+    }
+    assert len(exchanges) == 3  # the scores ride on the next round's first
     assert [len(own["payload"]["nodes"]) for own in third[:3]] == [1, 1, 2]
 
 
@@ -194,7 +200,7 @@ def test_a_client_checks_a_tree_before_compiled_code_walks_it(run, path, message
     bodies = [sent["body"] or {} for sent, _ in messages]
     clients = TreesClients(load_experiment(boosting(path)), Node({}, simulated=True))
     clients.prepare(next(body["agreed"] for body in bodies if "agreed" in body))
-    payload = bodies[-1]["calls"][0]["payload"]["asked"]
+    payload = bodies[-1]["calls"][-1]["payload"]["asked"]
     assert clients.sums("scores", Group((0,), payload, lambda _: None))
     for name, value in (("column", 4), ("column", -1), ("column", -2), ("sizes", -1)):
         own = payload["forest"][name]
