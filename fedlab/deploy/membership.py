@@ -1,7 +1,6 @@
 """Founds a federation, and adds and revokes its sites."""
 
 import re
-import secrets
 import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,7 +28,6 @@ def found(folder: Path, address: Address, sites: Sequence[str], control_port: in
         "server.toml": templates.server_settings(address, control_port),
         "ca.crt": authority.certificate,
         "ca.key": authority.key,
-        "executor.secret": secrets.token_hex(32),
         "fedlab-server.service": templates.systemd_unit("server", "server"),
     }
     _write(kit.path, files, "server")

@@ -112,6 +112,7 @@ def test_a_run_outlives_its_superlink(federation, undisturbed):
     federation.kill(federation.process("server", "SuperLink"))
     trial.open_the_gate()
     assert_same_models(trial.finishes(), undisturbed, 1e-6)
+    assert "Resuming after round 2" in trial.output
 
 
 def test_a_killed_serverapp_is_resumed(federation, undisturbed):
@@ -125,7 +126,7 @@ def test_a_killed_serverapp_is_resumed(federation, undisturbed):
 def test_a_site_behind_a_partition_is_dropped_and_comes_back(federation):
     if not federation.namespaces:
         pytest.skip("needs network namespaces")
-    trial = Trial(federation, "partition", quorum=2, deadline_seconds=20)
+    trial = Trial(federation, "partition", quorum=2, deadline_seconds=12)
     with federation.cut_off("west"):
         trial.open_the_gate()
         federation.wait(lambda: "Round 3: dropped client 2 (west): it did not" in trial.output)

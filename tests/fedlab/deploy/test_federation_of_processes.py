@@ -1,5 +1,6 @@
 """One federation of real processes, which all of these tests share."""
 
+import re
 import shutil
 import sys
 
@@ -60,6 +61,13 @@ def test_status_and_check_find_all_well(federation):
     command = "deploy", "check", "kit", "--data", federation.data["east"]
     checked = federation.call("east", *FEDLAB, *command)
     assert checked.returncode == 0 and checked.stdout.count("ok  ") == 6, checked.stdout
+
+
+def test_the_logs_of_all_that_have_no_error_and_the_servers_has_nothing_from_a_site(federation):
+    for host in federation.hosts:
+        assert not re.search("ERROR|Traceback|Warning", federation.log(host))
+    lines = federation.log("server").splitlines()
+    assert all(line.startswith(("Started ", "Serving ")) for line in lines), lines
 
 
 def statuses(federation, address, authority, *requests):

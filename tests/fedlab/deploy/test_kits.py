@@ -39,7 +39,7 @@ def test_no_file_of_a_kit_is_open_to_others_and_no_site_has_anothers_secret(serv
         assert path.stat().st_mode & 0o777 == (
             0o700 if path.is_dir() or ".sh" in path.name else 0o600
         )
-    secrets = [*server.path.parent.rglob("*.key"), server.path / "executor.secret"]
+    secrets = [*server.path.parent.rglob("*.key")]
     contents = [path.read_bytes() for path in server.path.parent.rglob("*") if path.is_file()]
     assert len(secrets) == 9 and all(contents.count(path.read_bytes()) == 1 for path in secrets)
     assert not [*server.path.rglob("node.key"), *server.path.parent.glob("sites/*/ca.key")]
