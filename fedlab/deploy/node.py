@@ -16,6 +16,7 @@ from pathlib import Path
 from . import link
 from .flower import Fleet, Refused, Task, Unreachable, is_outage
 from .flower.fleet import HEARTBEAT_S, Offer
+from .flower.messages import empty
 from .kits import SiteKit
 from .supervisor import say
 from .worker import Worker
@@ -55,6 +56,8 @@ class Node:
         reply = self._worker.serve(Task(request, app.context, app.bundle), app.hash)
         with suppress(Refused):
             self._fleet.reply(self._node, reply)
+        empty(request)
+        empty(reply)
 
     def _next_offer(self) -> Offer:
         failures = 0

@@ -12,7 +12,6 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
-from flwr.common.serde import message_to_proto
 from flwr.proto import fleet_pb2, run_pb2, runtime_pb2
 from flwr.supercore.constant import TASK_TOKEN_HEADER
 from flwr.supercore.dependencies.task import authenticate_task
@@ -66,9 +65,8 @@ class _Routes:
         found = await self._waiters.wait(node, lambda: self._state.next_request(node), HOLD_NODE_S)
         if found is None:
             return fleet_pb2.PullMessagesResponse()
-        return fleet_pb2.PullMessagesResponse(
-            messages_list=[message_to_proto(found[0])], message_object_trees=[found[1]]
-        )
+        header, tree = found
+        return fleet_pb2.PullMessagesResponse(messages_list=[header], message_object_trees=[tree])
 
     async def push_reply(self, http: Http) -> fleet_pb2.PushMessagesResponse:
         """A node can only answer what it was asked. Anything else, a late reply too, is dropped."""
@@ -98,7 +96,7 @@ class _Routes:
         )
         replies = [state.take_reply(run, key) for key in keys if state.is_settled(key)]
         return runtime_pb2.PullAppMessagesResponse(
-            messages_list=[message_to_proto(reply) for reply, _ in replies],
+            messages_list=[header for header, _ in replies],
             message_object_trees=[tree for _, tree in replies],
         )
 

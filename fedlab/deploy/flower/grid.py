@@ -1,7 +1,7 @@
 """The calls of a ServerApp on fedlab's SuperLink."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 from flwr.app import Error, Message
 from flwr.app.message import make_message
@@ -25,9 +25,15 @@ class SiteGrid(HttpGrid):
 
     def __init__(self, stock: Grid) -> None:
         vars(self).update(vars(stock))  # its connection, token and run
+        self._replies: list[Message] = []
 
     def push_messages(self, requests: Iterable[Message]) -> list[str]:
-        """An id for each, or "" if it was not taken. Large ones are built and sent one by one."""
+        """An id for each, or "" if it was not taken. Large ones are built and sent one by one.
+
+        It empties the requests, and the replies of the last exchange.
+        """
+        while self._replies:
+            messages.empty(self._replies.pop())
         return [key for batch in _batches(requests) for key in self._push(batch)]
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
@@ -46,7 +52,9 @@ class SiteGrid(HttpGrid):
                 "the server runs an older fedlab. Start `fedlab deploy server` again."
             ) from None
         pairs = zip(found.messages_list, found.message_object_trees, strict=True)
-        return [self._download(header, tree) for header, tree in pairs]
+        replies = [self._download(header, tree) for header, tree in pairs]
+        self._replies += replies
+        return replies
 
     def _push(self, batch: list[messages.Outgoing]) -> list[str]:
         client = self._runtime_client
@@ -59,7 +67,9 @@ class SiteGrid(HttpGrid):
         place = self.node, self.run.run_id, answer.session_id
         push = calls.make_push_object_fn_protobuf(client.PushObject, *place)
         messages.upload(batch, answer.objects_to_push, push)
-        return cast(list[str], answer.message_ids)
+        for sent in batch:
+            messages.empty(sent.message)
+        return list(answer.message_ids)
 
     def _download(self, header: Any, tree: Any) -> Message:
         client, place = self._runtime_client, (self.node, self.run.run_id)

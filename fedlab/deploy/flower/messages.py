@@ -24,6 +24,7 @@ class Outgoing:
     header: message_pb2.Message
     tree: message_pb2.ObjectTree
     parts: dict[str, objects.InflatableObject]
+    message: Message
 
 
 def outgoing(message: Message) -> Outgoing:
@@ -35,6 +36,7 @@ def outgoing(message: Message) -> Outgoing:
             message_to_proto(message if inline else remove_content_from_message(message)),
             objects.get_object_tree(message),
             objects.get_all_nested_objects(message),
+            message,
         )
 
 
@@ -45,6 +47,12 @@ def size_of(message: Message) -> int:
 
 def is_whole(header: Message) -> bool:
     return header.has_error() or len(header.content) > 0
+
+
+def empty(message: Message) -> None:
+    """Flower's records refer to themselves, and would fill the memory between two collections."""
+    if message.has_content() and "fedlab" in message.content:  # another app may keep its records
+        message.content["fedlab"].clear()
 
 
 def upload(

@@ -14,6 +14,8 @@ from flwr.common.constant import (
     Status,
     SubStatus,
 )
+from flwr.common.serde import message_to_proto
+from flwr.proto.message_pb2 import Message as Header
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.proto.task_pb2 import Task, TaskStatus
 from flwr.server.superlink.linkstate import in_memory_linkstate as stock
@@ -26,7 +28,7 @@ from flwr.supercore.run import Run
 from flwr.superlink.federation import NoOpFederationManager
 
 from ..journal import Entry, Journal
-from .messages import is_whole
+from .messages import empty, is_whole
 
 _RAISED = "ServerApp failed with exception: "
 
@@ -100,6 +102,7 @@ class State(stock.InMemoryLinkState):
         with self.lock:
             for key in message_ins_ids & self.message_ins_store.keys():
                 self.object_store.delete(key)
+                empty(self.message_ins_store[key])
             super().delete_messages(message_ins_ids)
 
     def polled(self, node: int) -> None:
@@ -112,13 +115,13 @@ class State(stock.InMemoryLinkState):
                 if request.metadata.delivered_at and not self._is_complete(left):
                     self.forget([key])
 
-    def next_request(self, node: int) -> tuple[Message, ObjectTree] | None:
+    def next_request(self, node: int) -> tuple[Header, ObjectTree] | None:
         """The oldest without a reply, even if it was handed out before: that call was lost."""
         with self.lock:
             for key, request in self._requests_to(node):
                 if self._reply_to(key) is None and self._is_complete(key):
                     request.metadata.delivered_at = stock.now().isoformat()
-                    return request, self.object_store.get_object_tree(key)
+                    return message_to_proto(request), self.object_store.get_object_tree(key)
         return None
 
     def is_awaited(self, key: str, node: int) -> bool:
@@ -135,18 +138,20 @@ class State(stock.InMemoryLinkState):
                 return self._is_complete(reply.metadata.message_id)
             return key not in self.message_ins_store
 
-    def take_reply(self, run: int, key: str) -> tuple[Message, ObjectTree]:
+    def take_reply(self, run: int, key: str) -> tuple[Header, ObjectTree]:
         """Of a settled request. The SuperLink answers itself for one that it does not know."""
         with self.lock:
             reply = self._reply_to(key)
             if reply is None or reply.metadata.run_id != run:
-                return create_message_error_unavailable_ins_message(key, run), ObjectTree()
+                lost = create_message_error_unavailable_ins_message(key, run)
+                return message_to_proto(lost), ObjectTree()
+            header = message_to_proto(reply)
             tree = self.object_store.get_object_tree(reply.metadata.message_id)
             if is_whole(reply):
                 self.forget([key])
             else:  # its objects go when the ServerApp confirms that it has them
                 self.delete_messages({key})
-            return reply, tree
+            return header, tree
 
     def keep_only(self, run: int, keys: Collection[str]) -> None:
         """Drop the run's other requests with their replies, and the uploads that are over."""
@@ -161,6 +166,7 @@ class State(stock.InMemoryLinkState):
         with self.lock:
             for reply in filter(None, map(self._reply_to, keys)):
                 self.object_store.delete(reply.metadata.message_id)
+                empty(reply)
             self.delete_messages(set(keys))
         self.on_message(self.get_node_id())
 

@@ -1,5 +1,6 @@
 """fedlab's SuperLink in a thread, with the real clients of sites, operator and ServerApp."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -9,12 +10,14 @@ import ssl
 import subprocess
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import httpx
 import pytest
+from flwr.app import Array
 from flwr.common.serde import run_from_proto
 from flwr.proto import fleet_pb2, node_pb2, runtime_pb2
 from flwr.supercore.inflatable import inflatable_utils
@@ -35,11 +38,17 @@ from fedlab.protocol import wire
 from fedlab.server import transport
 from fedlab.server.nodes import Failure
 
-pytestmark = pytest.mark.filterwarnings("ignore:GitWildMatchPattern")
-
 NAMES = "east", "north"
 SMALL, LARGE = b"s" * 100, b"L" * (messages.MAX_INLINE_BYTES + 1)
-FEDLAB = flower.build_bundle({"pyproject.toml": bundle.own_files()["pyproject.toml"], "a.py": b""})
+
+
+def app_named(name):
+    project = bundle.own_files()["pyproject.toml"].replace(b"fedlab-flower", name.encode())
+    with warnings.catch_warnings(action="ignore"):  # Flower's use of pathspec is deprecated
+        return flower.build_bundle({"pyproject.toml": project, "a.py": b""})
+
+
+FEDLAB = app_named("fedlab-flower")
 
 
 @pytest.fixture
@@ -140,6 +149,24 @@ def test_a_small_exchange_takes_two_calls_on_each_side_and_leaves_nothing(live):
     at_a_site = ["fleet/pull-messages", "fleet/push-messages"]
     assert live.calls == ["runtime/push-messages", *at_a_site * 2, "runtime/await-replies"]
     assert live.holds_nothing()
+
+
+def test_no_content_waits_for_the_garbage_collector(live):
+    def held():
+        arrays = (one for one in gc.get_objects() if type(one) is Array)
+        return sum(b"CONTENT" in array.data for array in arrays)
+
+    fleet, node_id = live.site("east")
+    worker = SimpleNamespace(loaded=None, serve=lambda task, _: wire.reply("CONTENT", task.message))
+    gc.disable()
+    try:
+        key = live.ask(node_id, "CONTENT")
+        node.Node(fleet, node_id, worker).serve(fleet.poll(node_id))
+        assert len(live.grid.pull_messages([key])) == held() == 1
+        live.ask(node_id, None)
+        assert held() == 0
+    finally:
+        gc.enable()
 
 
 def test_a_large_exchange_goes_by_objects_and_leaves_nothing(live):
@@ -359,9 +386,8 @@ def test_a_lost_serverapp_is_started_again_while_the_run_gets_on(kit, tmp_path):
 
 
 def test_an_app_that_cannot_resume_is_not_started_over(kit):
-    other = bundle.own_files()["pyproject.toml"].replace(b"fedlab-flower", b"other")
     with serving(kit) as live:
-        run = live.control.start(flower.build_bundle({"pyproject.toml": other, "a.py": b""}), {})
+        run = live.control.start(app_named("other"), {})
         lost = SimpleNamespace(pid=0, poll=lambda: -9)
         starter = launcher.Launcher(live.state, Journal(kit), lambda token: lost)
         for expected in ("starting", "failed"):
