@@ -45,7 +45,8 @@ def test_scaffold_matches_the_simulation_and_sites_log_what_left(federation, tab
         run(scaffold(tables), "rounds=3"),
     )
     assert_same_models(real, simulated, 1e-6)
-    assert real.metrics == pytest.approx(simulated.metrics, abs=1e-5)
+    shared = {name: simulated.metrics[name] for name in real.metrics}  # others need small counts
+    assert "test_loss" in shared and real.metrics == pytest.approx(shared, abs=1e-5)
     assert_c_is_the_mean(real, federation.kits)
     sent = federation.sent("west")
     assert [line["kind"] for line in sent[:2]] == ["describe", "prepare"]

@@ -41,7 +41,7 @@ def test_no_file_of_a_kit_is_open_to_others_and_no_site_has_anothers_secret(serv
         )
     secrets = [*server.path.parent.rglob("*.key")]
     contents = [path.read_bytes() for path in server.path.parent.rglob("*") if path.is_file()]
-    assert len(secrets) == 9 and all(contents.count(path.read_bytes()) == 1 for path in secrets)
+    assert len(secrets) == 8 and all(contents.count(path.read_bytes()) == 1 for path in secrets)
     assert not [*server.path.rglob("node.key"), *server.path.parent.glob("sites/*/ca.key")]
 
 

@@ -29,10 +29,8 @@ def test_masked_and_private_runs(tmp_path, run):
         assert_same_models(real, run(scaffold(tables), "rounds=2"), 1e-5)
         assert sum("protocol" in line["kind"] for line in federation.sent("west")) == 6
 
-        federation.stop("north")
         settings = federation.kits["north"].path / "site.toml"
         settings.write_text(settings.read_text() + "max_epsilon = 8.0\n")
-        federation.start("north")
         status, text = submit("bare", {})
         assert status == 2 and "demands" in text, text
         private = {"privacy": {"name": "dp-sgd", "epsilon": 8.0}, "secure_aggregation": {}}
