@@ -32,7 +32,7 @@ class RegressionClients(TabularClients[R]):
         self._factors = [*experiment.outcomes, *experiment.inputs]
         self._keep_used_columns()
         self._hides_left_out = self._drop_few_incomplete_rows()
-        self._rules = self.vet(self._factors, has_terms=True)
+        self._rules = self._vet()
 
     def read_outcomes(self, frame: Frame) -> np.ndarray:
         """A column for each outcome. It raises InputError for values that the model cannot take."""
@@ -46,15 +46,13 @@ class RegressionClients(TabularClients[R]):
     def prepare(self, agreed: Tree) -> None:
         super().prepare(agreed)
         self.design = Design(self.experiment.formula, agreed["levels"])
-        self._rules = self.vet(self._factors, has_terms=True)  # text has its agreed spelling now
+        self._rules = self._vet()  # text has its agreed spelling now
         self._train = _ByClient(self, self.frame(self._factors), TRAIN)
         self._test = _ByClient(self, self.frame(self._factors, TEST), TEST)
         if self._train.unknown:
             raise InputError("its rows have a level that the clients did not agree on.")
         if self._test.unknown:
-            self.node.note(
-                Shareable("Test rows with a level that no fitted row has are not scored.")
-            )
+            self.node.note(Shareable("Test rows with a level that the fit lacks are not scored."))
         rows = self._train.rows
         if self.experiment.likelihood.ratio and (np.abs(rows.offset) > MAX_OFFSET).any():
             raise SiteRule(
@@ -62,8 +60,7 @@ class RegressionClients(TabularClients[R]):
                 "write offset(log(years))."
             )
         if self._rules:
-            terms = [term_name(tuple(f for f, _ in parts)) for parts in self.design.columns]
-            self._rules.check_design(rows.x, terms)
+            self._rules.check_design(rows.x, [*map(term_name, self.design.terms)])
         if rows.people is not None and len(np.unique(rows.people)) < len(rows):
             repeats = "Some people have several rows, which standard errors take as independent."
             self.node.note(Shareable(repeats))
@@ -93,8 +90,8 @@ class RegressionClients(TabularClients[R]):
         found = own_fit(experiment.likelihood, rows, has_intercept, experiment.robust)
         shown = design.comparable(experiment.site_names) & (found[1] > 0)
         if self._rules:  # an odds ratio and its error would give back the cells of their table
-            terms = (tuple(factor for factor, _ in parts) for parts in design.columns)
-            shown &= [not self._rules.has_small_cell(t, experiment.outcomes[-1]) for t in terms]
+            outcome = experiment.outcomes[-1]
+            shown &= [not self._rules.has_small_cell(term, outcome) for term in design.terms]
         values = {"estimates": torch.from_numpy(np.where(shown, found, 0.0))}
         return Update(Tensors(values | {"rows": torch.tensor(len(rows))}))
 
@@ -140,16 +137,15 @@ class RegressionClients(TabularClients[R]):
             found[factor.name] = levels
         return found
 
-    def vet(self, factors: Sequence[Factor], has_terms: bool = False) -> Rules | None:
-        """Apply a site's threshold to these factors, and maybe to the formula's terms."""
+    def _vet(self) -> Rules | None:
+        """Apply a site's threshold, before any of its numbers or levels can leave."""
         if self.node.disclosure.min_count == 1:
             return None
-        frame = self.frame(factors)
-        self.levels(frame, factors)
+        frame = self.frame(self._factors)
+        self.levels(frame, self._factors)
         rules = Rules(self.node.disclosure, frame, self.people(frame))
-        terms: list[Term] = [(factor,) for factor in factors]
-        if has_terms:
-            terms += [term for term in self.experiment.formula.terms if len(term) > 1]
+        terms: list[Term] = [(factor,) for factor in self._factors]
+        terms += [term for term in self.experiment.formula.terms if len(term) > 1]
         rules.check_terms(terms)
         if not self.experiment.secure_aggregation:
             rules.check_pairs(terms)

@@ -25,7 +25,7 @@ def site_findings(
     pooled: Coefficients, by_site: Mapping[str, Mapping[str, Tensor]], columns: np.ndarray
 ) -> list[Finding]:
     """From each site's `rows` and `estimates`: a row of them, and one of errors with 0 for none."""
-    ratio, sites = pooled.ratio, np.array([*by_site], object)
+    ratio, sites = pooled.ratio, [*by_site]
     rows = {name: int(own["rows"]) for name, own in by_site.items()}
     found = np.array([own["estimates"].numpy() for own in by_site.values()])
     records, summaries, panels = [], [], {}
@@ -35,13 +35,10 @@ def site_findings(
         lines = {name: Interval(f"{short(name)} (n = {rows[name]:,})") for name in sites}
         summary = random_effects(estimates[told], errors[told]) if told.sum() > 1 else None
         weights = summary.weights if summary else np.ones(told.sum())
-        for name, *own, weight in zip(
-            sites[told], estimates[told], errors[told], weights, strict=True
-        ):
-            record = estimate_record(own[0], own[1], ratio)
-            records.append(
-                {"term": term, "site": name, "rows": rows[name], **record, "weight": float(weight)}
-            )
+        for site, weight in zip(np.flatnonzero(told), weights.tolist(), strict=True):
+            name, record = sites[site], estimate_record(estimates[site], errors[site], ratio)
+            own = {"term": term, "site": name, "rows": rows[name]}
+            records.append(own | record | {"weight": weight})
             lines[name] = Interval(lines[name].label, *interval_of(record, ratio), weight)
         if summary is None:
             continue

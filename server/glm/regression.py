@@ -112,13 +112,9 @@ class RegressionServer(TabularServer[R]):
         """`covariance` is that of the centred columns, and `freedom` that of Student's t."""
         back = self._uncentred(state)
         errors = np.sqrt(np.abs(np.diag(back @ covariance @ back.T)))
-        estimates, ratio = (
-            self.model(state)["coefficients"].numpy(),
-            self.experiment.likelihood.ratio,
-        )
-        return Coefficients(
-            self.design.names, self.design.labels, estimates, errors, ratio, freedom
-        )
+        estimates = self.model(state)["coefficients"].numpy()
+        design, ratio = self.design, self.experiment.likelihood.ratio
+        return Coefficients(design.names, design.labels, estimates, errors, ratio, freedom)
 
     def findings(
         self, state: Tree, federation: Federation, found: Coefficients, remarks: list[str]
@@ -133,10 +129,8 @@ class RegressionServer(TabularServer[R]):
             ]
         findings = found.findings(remarks, skip=design.formula.has_intercept)
         if experiment.fits_sites and (comparable := design.comparable(experiment.site_names)).any():
-            everyone, shapes = (
-                range(experiment.population),
-                {"estimates": [2, len(design)], "rows": []},
-            )
+            everyone = range(experiment.population)
+            shapes = {"estimates": [2, len(design)], "rows": []}
             call = Call("estimates", everyone, gather=True, shapes=shapes, quorum=len(everyone))
             each = federation.call(call).each
             by_site = {self.names[client]: update.values for client, update in each.items()}

@@ -41,9 +41,14 @@ class Design:
     def __len__(self) -> int:
         return len(self.columns)
 
+    @property
+    def terms(self) -> list[Term]:
+        """For each column, the factors that it multiplies."""
+        return [tuple(factor for factor, _ in parts) for parts in self.columns]
+
     def comparable(self, site_names: Sequence[str]) -> np.ndarray:
         """For each coefficient, whether a site could estimate it alone. Not so the intercept."""
-        used = [columns_of(factor for factor, _ in parts) for parts in self.columns]
+        used = map(columns_of, self.terms)
         return np.array([bool(names) and {*names}.isdisjoint(site_names) for names in used])
 
     def matrix(self, frame: Frame) -> np.ndarray:

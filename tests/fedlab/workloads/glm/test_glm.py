@@ -198,6 +198,11 @@ def test_what_cannot_be_fitted_is_named(fit, formula, rows, message):
         fit(TROUBLED[:rows], glm(formula))
 
 
+def test_an_offset_must_be_a_logarithm(fit):
+    with pytest.raises(InputError, match=re.escape("write offset(log(")):
+        fit(ROWS, glm("falls ~ age + offset(days)", "poisson"))
+
+
 def test_a_fit_that_has_not_converged_fails_and_resumes_to_the_same_bits(fit, tmp_path):
     with pytest.raises(RunError, match="has not converged after 3 rounds"):
         fit(ROWS, glm("ill ~ age + ward"), "rounds=3")
