@@ -39,7 +39,7 @@ class TrainedGlm(TableModel):
             warn(f"{lost:,} of {size:,} rows have no prediction: they {_WHY}.")
         if self._model.outcome.task != "classification":
             return {self.experiment.outcomes[0].name: mean}
-        chosen = np.where(np.isnan(mean), None, np.where(mean > 0.5, "1", "0"))
+        chosen = np.array(["0", "1", None])[np.where(np.isnan(mean), 2, mean > 0.5)]
         return {"prediction": chosen, "p(0)": 1 - mean, "p(1)": mean}
 
     def scores(
@@ -80,4 +80,5 @@ class TrainedGlm(TableModel):
         found = find_names(columns_of(factors), [column.name for column in whole.columns])
         places = [at for at in dict.fromkeys(found) if at >= 0]
         lists = {key: getattr(whole, key) for key in ("columns", "mean", "scale", "bounds")}
-        return replace(whole, **{k: own and [own[at] for at in places] for k, own in lists.items()})
+        kept: dict[str, Any] = {k: own and [own[at] for at in places] for k, own in lists.items()}
+        return replace(whole, **kept)

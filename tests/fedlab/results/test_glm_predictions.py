@@ -48,6 +48,7 @@ def test_counts_with_an_offset_and_rows_without_a_prediction(fit, tmp_path):
     assert metrics["test_rmse"] == pytest.approx(((wanted - NEW.falls) ** 2).mean() ** 0.5)
 
 
+@pytest.mark.long
 def test_a_site_that_did_not_train_scores_as_when_it_is_left_out(tmp_path, no_figures):
     sites = Sites(tmp_path)
     experiment = glm(f"ill ~ {TERMS}") | write_sites(ROWS, sites.data)

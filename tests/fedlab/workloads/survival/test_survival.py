@@ -51,7 +51,7 @@ def cox(rows, time, event, formula):
     [
         *((name, 3, {}) for name in STUDIES),
         ("rossi", 1, {}),
-        ("rossi", 25, {}),
+        pytest.param("rossi", 25, {}, marks=pytest.mark.long),
         ("lung", 2, MASKED),
     ],
 )
