@@ -98,6 +98,11 @@ class Approvals:
     def waiting(self) -> list[Approval]:
         return [approval for approval in self.all() if not approval.decisions()]
 
+    def has_approved(self, code: str) -> bool:
+        """Under any settings."""
+        approved = (one for one in self.all() if any(d.approved for d in one.decisions()[-1:]))
+        return any(one.terms().code == code for one in approved)
+
     def find(self, id: str | None) -> Approval:
         """By the start of its hash. Without one, the only request that waits."""
         if id is None:

@@ -46,7 +46,7 @@ class Node:
     def serve(self, offer: Offer) -> None:
         try:
             app = self._app(self._node, offer.run)
-            if self._worker.loaded not in (None, app.hash):  # Python cannot unload code
+            if self._worker.must_restart_for(app.bundle, app.hash):  # Python cannot unload code
                 os.environ[_OFFER_VARIABLE] = offer.to_text()
                 os.execv(sys.executable, sys.orig_argv)
             request = self._fleet.download(self._node, offer)

@@ -52,6 +52,17 @@ class Worker:
         self.loaded: str | None = None
         """The hash of the bundle whose code is in this process."""
 
+    def must_restart_for(self, packed: bytes, announced: str) -> bool:
+        """Not for code that would not run: it asks every few seconds, beside a run under way."""
+        if self.loaded in (None, announced):
+            return False
+        try:
+            files, code, _ = _opened(packed)
+            _check_code(settings := self._kit.settings, files, code)
+            return settings.approval == "auto" or Approvals(self._kit).has_approved(code)
+        except Exception as error:  # a restart is always safe, and `serve` reports the error
+            return not isinstance(error, NotAgreed)
+
     def serve(self, task: Task, announced: str) -> Message:
         code, request = None, None
         try:
@@ -63,6 +74,8 @@ class Worker:
             _check_code(settings, files, code)
             if settings.approval == "manual":
                 self._check_approval(request, task.bundle)
+            if self.loaded not in (None, announced):  # it was approved a moment ago
+                raise Pending("it is about to load the run's code.")
             task.context.node_config = self._kit.node_config(self._data)
             self._announce(request, task.message)
             if self._app is None:

@@ -52,7 +52,10 @@ class WorkedSites(Sites):
 
     def deliver(self, name, request):
         task = Task(request, self._context(request.metadata.dst_node_id, {}), self.bundle)
-        return self.workers[name].serve(task, hashlib.sha256(self.bundle).hexdigest())
+        announced = hashlib.sha256(self.bundle).hexdigest()
+        if self.workers[name].must_restart_for(self.bundle, announced):
+            self.restart(name)
+        return self.workers[name].serve(task, announced)
 
     def command(self, name, command, *words):
         kit = str(self.kits[name].path)

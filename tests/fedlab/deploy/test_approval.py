@@ -101,6 +101,15 @@ def test_a_site_approves_the_model_that_it_validates_and_keeps_its_scores(manual
     assert fedlab.load(kept).metrics["test_auroc"] == results.metrics["test_auroc"]
 
 
+def test_other_code_restarts_a_worker_only_once_it_is_approved(manual):
+    approved(manual)
+    short_run(manual)
+    worker, manual.bundle = manual.workers["east"], zipped(SMALL_APP | {"a.py": b"app = 2"})
+    approved(manual)
+    assert manual.workers["east"] is worker
+    assert short_run(manual).status == "finished" and manual.workers["east"] is not worker
+
+
 def test_a_resumed_run_asks_again_only_if_a_setting_changes(manual):
     manual.command("east", "approve", left_waiting(manual, "quorum=3"))
     manual.faults["west", 2] = lambda *_: manual.offline.add("west") or []

@@ -272,12 +272,12 @@ def test_the_transport_names_why_a_site_has_no_reply(live):
 def test_a_node_that_must_load_other_code_hands_its_request_to_its_next_process(live, monkeypatch):
     fleet, node_id = live.site("east")
     key = live.ask(node_id, SMALL)
-    worker = SimpleNamespace(loaded="other code")
+    worker = SimpleNamespace(must_restart_for=lambda *_: True)
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(os, "execv", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
         node.Node(fleet, node_id, worker).serve(fleet.poll(node_id))
-    worker.loaded = None
+    worker.must_restart_for = lambda *_: False
     worker.serve = lambda task, announced: wire.reply([announced, task.bundle], task.message)
     node.Node(fleet, node_id, worker).serve(Offer.from_text(*os.environ.values()))
     (reply,) = live.grid.pull_messages([key])
