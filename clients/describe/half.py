@@ -1,5 +1,6 @@
 """Counts and sums over each group of a client's rows. Every answer has an axis of groups."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,25 +64,21 @@ class DescribeClients(TabularClients[DescribeExperiment]):
 
     @summed
     def squares(self, client: Client) -> Tree:
-        """Around each column's pooled mean, which the payload holds."""
-
-        def of(group: Group) -> list[float]:
-            pairs = zip(group.numbers, client.payload, strict=True)
-            return [np.square(own.values - mean).sum() for own, mean in pairs]
-
-        return {"squares": [of(group) for group in self._groups(client)[0]]}
+        """The sum of squared distances from each point."""
+        return self._at_points(client, lambda own, at: np.square(own.values - at[:, None]).sum(1))
 
     @summed
     def below(self, client: Client) -> Tree:
-        """How many values lie below each cut, by group and column. A site has its own cuts too."""
+        """How many values lie below each point."""
+        return self._at_points(client, lambda own, at: np.searchsorted(own.ranked, at))
+
+    def _at_points(self, client: Client, of: Callable[[Numbers, np.ndarray], np.ndarray]) -> Tree:
+        """By group and column: at the group's points in the payload, and then at the site's."""
         groups, asked = self._groups(client)[0], client.payload
         own = asked["by_site"][asked["site_of"][client.id]]
-        cuts = np.concatenate([asked["by_group"], np.stack([own] * len(groups))], axis=2)
-        counts = [
-            [np.searchsorted(one.ranked, at) for one, at in zip(group.numbers, row, strict=True)]
-            for group, row in zip(groups, cuts, strict=True)
-        ]
-        return {"below": counts}
+        points = np.concatenate([asked["by_group"], np.stack([own] * len(groups))], axis=2)
+        pairs = zip(groups, points, strict=True)
+        return {"at_points": [[*map(of, group.numbers, row)] for group, row in pairs]}
 
     def _groups(self, client: Client) -> tuple[list[Group], bool]:
         """One for each slot of `by`, and whether rows were left out for being in too rare a one."""

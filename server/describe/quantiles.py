@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-_CUTS, _STEPS = 100, 5
+_CUTS, _STEPS, _MORE_SEARCHES = 100, 5, 5
 _REACH = 11
 """By Cantelli's inequality, quantiles from 1% to 99% lie within ten deviations of the mean."""
 EDGES = 40
@@ -20,25 +20,44 @@ def quantiles(
 ) -> np.ndarray:
     """Interpolated as in NumPy and R, along a new last axis. NaN within `margin` ranks of an end.
 
-    Each step cuts the interval of each wanted rank into a hundred parts. The cuts are decimal, so a
-    value with few digits is found exactly, and any other to a ten-millionth of the deviation.
+    A value with few digits is found exactly, and any other to about a millionth of the spread.
     """
     place = (sizes[..., None] - 1) * shares
     ranks = np.stack([np.floor(place + 1e-9), np.ceil(place - 1e-9)], -1) + 1
     told = (ranks[..., 0] >= margin) & (sizes[..., None] + 1 - ranks[..., 1] >= margin)
-    mean, reach = np.nan_to_num(mean), _REACH * np.nan_to_num(deviation)
-    # Counted in units of the last step, the cuts must stay whole numbers in float64.
-    span = np.maximum(2 * reach, np.maximum(np.abs(mean) * 1e-4, 1e-200))
-    power = (np.ceil(np.log10(span)) - _STEPS * np.log10(_CUTS))[..., None, None]
-    up, down = 10 ** np.maximum(power, 0), 10 ** np.maximum(-power, 0)
-    low = np.round(mean[..., None, None] * down / up) - _CUTS**_STEPS / 2 + np.zeros_like(ranks)
-    for step in float(_CUTS) ** np.arange(_STEPS)[::-1]:
-        cuts = (low[..., None] + step * np.arange(1, _CUTS)) * up[..., None] / down[..., None]
-        cuts[~told] = 0  # nothing is asked about the ends
-        below = count_below(cuts.reshape(*sizes.shape, -1)).reshape(cuts.shape)
-        low += step * (below < ranks[..., None]).sum(-1)
-    first, second = np.moveaxis(low * up / down, -1, 0)
+
+    def is_below(cuts: np.ndarray) -> np.ndarray:
+        """Whether each of a rank's cuts is at or below its value. Of the ends, nothing is asked."""
+        asked = np.where(told[..., None, None], cuts, 0).reshape(*sizes.shape, -1)
+        return count_below(asked).reshape(cuts.shape) < ranks[..., None]
+
+    centre, reach = (np.nan_to_num(own)[..., None, None] + 0 * ranks for own in (mean, deviation))
+    values, unit = _search(is_below, centre, _REACH * reach)
+    for _ in range(_MORE_SEARCHES):  # an outlier can make the deviation dwarf all other values
+        size = np.where(told[..., None], np.abs(values), 0).max((-2, -1), keepdims=True)
+        is_coarse = told[..., None] & (unit > 1e-7 * size)
+        if is_coarse.any():
+            is_coarse &= is_below(np.nextafter(values, np.inf)[..., None])[..., 0]
+        if not is_coarse.any():
+            break
+        values, unit = _search(is_below, values, 2 * unit)
+    first, second = np.moveaxis(values, -1, 0)
     return np.where(told, first + (second - first) * (place + 1 - ranks[..., 0]), np.nan)
+
+
+def _search(
+    is_below: Callable[[np.ndarray], np.ndarray], centre: np.ndarray, reach: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each value, cut off after a decimal place, and that place. A step finds two more digits."""
+    # Counted in units of the last step, the cuts must stay whole numbers in float64.
+    span = np.maximum(2.1 * reach, np.maximum(np.abs(centre) * 1e-4, 1e-200))
+    power = (np.ceil(np.log10(span)) - _STEPS * np.log10(_CUTS))[..., None]
+    up, down = 10 ** np.maximum(power, 0), 10 ** np.maximum(-power, 0)
+    low = np.round(centre[..., None] * down / up) - _CUTS**_STEPS / 2
+    for step in float(_CUTS) ** np.arange(_STEPS)[::-1]:
+        cuts = (low + step * np.arange(1, _CUTS)) * up / down
+        low += step * is_below(cuts).sum(-1, keepdims=True)
+    return (low * up / down)[..., 0], (up / down)[..., 0]
 
 
 def round_step(rough: float) -> float:
@@ -56,7 +75,7 @@ def multiples(counts: np.ndarray, step: float) -> np.ndarray:
 def first_edges(quartiles: np.ndarray, mean: float, deviation: float, total: float) -> np.ndarray:
     """Round numbers around the middle. They depend on no extreme value."""
     spread = quartiles[2] - quartiles[0]
-    spread = spread if spread > 1e-6 * deviation else deviation
+    spread = spread if spread > 0 else deviation
     if not spread > 0:
         return np.full(EDGES, -np.inf)
     step = round_step(spread / 4)

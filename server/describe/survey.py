@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -120,10 +121,11 @@ class Survey:
         mean, sd = self._moments(sizes, totals)
         moments = np.stack([mean, sd])
         margin, shares = max(self._least, 2), np.array(self._shares)
-        found_quantiles = quantiles(self._below_by_stratum, sizes, mean, sd, shares, margin)
+        count_below = partial(self._by_stratum, "below")
+        found_quantiles = quantiles(count_below, sizes, mean, sd, shares, margin)
         quartiles = found_quantiles[0][:, np.isin(shares, QUARTILES)]
         edges = np.stack([*map(first_edges, quartiles, mean[0], sd[0], totals[0])])
-        below = self._below(np.stack([edges] * len(self._groups)), edges[None, :, :0])
+        below = self._at_points("below", np.stack([edges] * len(self._groups)), edges[None, :, :0])
         # With room for each site and group to have a few, the overall bins are seldom hidden.
         variables, fewest = [], margin + (self._least > 1) * (sum(below.shape[:2]) - 2)
         for place, at in enumerate(self._chosen.numeric):
@@ -139,34 +141,32 @@ class Survey:
 
     def _moments(self, sizes: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mean = totals / np.where(sizes, sizes, np.nan)
-        centre, shape = np.nan_to_num(mean[0]), [self._chosen.groups, sizes.shape[1]]
-        squares = strata(self._blocks(self._ask("squares", {"squares": shape}, centre)["squares"]))
-        within = squares - sizes * np.square(mean - centre)
-        # What rounding leaves of a constant.
-        within[within < 1e-13 * squares + 1e-14 * np.abs(totals * (mean - centre))] = 0
-        return mean, np.sqrt(within / np.where(sizes > 1, sizes - 1, np.nan))
+        squares = self._by_stratum("squares", np.nan_to_num(mean)[..., None])[..., 0]
+        sd = np.sqrt(squares / np.where(sizes > 1, sizes - 1, np.nan))
+        return mean, np.where(sd < 1e-14 * np.abs(mean), 0, sd)  # rounding's trace of a constant
 
-    def _below_by_stratum(self, cuts: np.ndarray) -> np.ndarray:
-        """For cuts by stratum and column."""
-        groups, size = len(self._groups), cuts.shape[2]
-        overall, by_group, by_site = np.split(cuts, [1, 1 + groups])
+    def _by_stratum(self, step: str, points: np.ndarray) -> np.ndarray:
+        """The step's sum over each stratum, at that stratum's own points for each column."""
+        groups, size = len(self._groups), points.shape[2]
+        overall, by_group, by_site = np.split(points, [1, 1 + groups])
         # A lone group or site is the whole, and need not be asked again.
         by_group, by_site = (own[..., : size * (len(own) > 1)] for own in (by_group, by_site))
-        below = self._below(np.concatenate([overall.repeat(groups, 0), by_group], 2), by_site)
-        of_all, of_groups, of_sites = np.split(below, [size, size + by_group.shape[2]], 3)
+        for_groups = np.concatenate([overall.repeat(groups, 0), by_group], 2)
+        sums = self._at_points(step, for_groups, by_site)
+        of_all, of_groups, of_sites = np.split(sums, [size, for_groups.shape[2]], 3)
         whole = of_all.sum((0, 1))[None]
         parts = of_groups.sum(0), of_sites.sum(1)
         return np.concatenate([whole, *(own if own.size else whole for own in parts)])
 
-    def _below(self, by_group: np.ndarray, by_site: np.ndarray) -> np.ndarray:
-        """By site, group and column: the counts below a group's cuts, then below a site's."""
+    def _at_points(self, step: str, by_group: np.ndarray, by_site: np.ndarray) -> np.ndarray:
+        """By site, group and column: the step's sums at the group's points, then at the site's."""
         site_of = np.zeros(self._half.experiment.population, np.int64)
         if len(by_site) > 1:
             site_of = self._sites.argmax(0)
         by_slot = by_group[self._groups.argmax(0)]
         shape = [*by_slot.shape[:2], by_slot.shape[2] + by_site.shape[2]]
         asked = {"by_group": by_slot, "by_site": by_site, "site_of": site_of}
-        return self._blocks(self._ask("below", {"below": shape}, asked)["below"])
+        return self._blocks(self._ask(step, {"at_points": shape}, asked)["at_points"])
 
     def _ask(self, step: str, shapes: Shapes, payload: Tree = None) -> Arrays:
         """With a first axis of clients, or of their one sum."""

@@ -138,19 +138,23 @@ def _count(cohort: Cohort, variable: Variable, at: int, place: int) -> str:
 def _summaries(cohort: Cohort, variable: Variable, at: int) -> tuple[str, str]:
     if variable.counts[at, -1] == cohort.rows[at]:
         return "–", "–"
-    scale = variable.sd[0] if variable.sd[0] > 0 else abs(variable.mean[0])
-    # Three digits of the deviation.
+    quartiles = quartiles_of(cohort, variable)
+    spreads = np.append(variable.sd, quartiles[:, 2] - quartiles[:, 0])
+    scale = np.median(spreads[spreads > 0]) if (spreads > 0).any() else abs(variable.mean[0])
+    # Three digits of a typical spread.
     places = 0 if variable.is_date or not scale > 0 else max(2 - math.floor(math.log10(scale)), 0)
 
     def text(value: float, trimmed: bool) -> str:
-        written = f"{value:z,.{places}f}" if places <= 6 else f"{value:.3g}"
-        return written.rstrip("0").rstrip(".") if trimmed and 0 < places <= 6 else written
+        if places > 6 or abs(value) >= 1e13:
+            return f"{value:.4g}"
+        written = f"{value:z,.{places}f}"
+        return written.rstrip("0").rstrip(".") if trimmed and places else written
 
     def position(value: float, trimmed: bool = True) -> str:
         return as_date(value) if variable.is_date else text(value, trimmed)
 
     mean, sd, rough = variable.mean[at], variable.sd[at], bool(variable.rough[at])
-    low, median, high = quartiles_of(cohort, variable)[at]
+    low, median, high = quartiles[at]
     moments = ranks = HIDDEN
     if not math.isnan(mean):
         spread = "–" if math.isnan(sd) else text(sd, rough)

@@ -80,6 +80,18 @@ def test_every_figure_is_that_of_pandas(run, tmp_path, masks):
         assert record.count == values.between(record[4], record.to, "left").sum()
 
 
+def test_an_outlier_costs_the_other_figures_no_precision(run, tmp_path):
+    frame = patients()[["site", "arm", "tiny", "age"]]
+    frame.loc[0, ["tiny", "age"]] = 1e15
+    for record in (
+        read(run(written(frame, tmp_path / "d"), EXACT)).query("level == ''").itertuples()
+    ):
+        values = rows_of(frame, record)[record.variable]
+        expected = values.quantile([0.25, 0.5, 0.75]).tolist()
+        assert record.sd == pytest.approx(values.std(), rel=1e-9)
+        assert [record.p25, record.p50, record.p75] == pytest.approx(expected, abs=1e-11)
+
+
 def test_standardized_differences_follow_their_definitions(run, tmp_path):
     frame = patients()
     table = read(run(written(frame, tmp_path / "d"), EXACT))
@@ -278,7 +290,10 @@ def test_a_site_sends_no_count_of_few_people_and_the_table_stays_close(sites, tm
     table = read(sites.run(written(repeated, sites.data), 'describe.columns=["age","crp","stage"]'))
     for site in NAMES:
         (present,), (rows,) = (answers(sites, site, key) for key in ("present", "rows"))
-        (levels,), below = answers(sites, site, "levels/5"), [*answers(sites, site, "below")]
+        (levels,), below = (
+            answers(sites, site, "levels/5"),
+            [*answers(sites, site, "at_points")][1:],
+        )
         steps = np.diff(np.sort(np.concatenate(below, 2)), prepend=0, append=present[..., None])
         counts = np.concatenate(
             [*map(np.ravel, (rows, rows[:, None] - present, levels[:, 0], steps))]
