@@ -103,7 +103,7 @@ def _histogram(axes: "Axes", variable: Variable) -> None:
     for middle in (edges[:-1] + widths / 2)[np.isnan(counts)]:
         axes.text(middle, 0, f" {HIDDEN}", rotation=90, ha="center", va="bottom", fontsize=7)
     axes.set_ylabel(f"rows per {step:g}{' days' * variable.is_date}" if len(inner) > 1 else "rows")
-    _value_axis(axes, variable)
+    _value_axis(axes, variable, 6)
 
 
 def _quartiles(cohort: Cohort, axes: "Axes", variable: Variable) -> None:
@@ -118,7 +118,7 @@ def _quartiles(cohort: Cohort, axes: "Axes", variable: Variable) -> None:
             style = {"color": "grey", "fontsize": 8, "va": "center"}
             axes.text(0.03, row, why, style, transform=axes.get_yaxis_transform())
     _strata_axis(axes, cohort, shown)
-    _value_axis(axes, variable)
+    _value_axis(axes, variable, 4)
 
 
 def _shares(cohort: Cohort, axes: "Axes", variable: Variable) -> None:
@@ -193,8 +193,9 @@ def _strata_axis(axes: "Axes", cohort: Cohort, shown: list[int]) -> None:
     axes.set_axisbelow(True)
 
 
-def _value_axis(axes: "Axes", variable: Variable) -> None:
-    axes.locator_params("x", nbins=2 if variable.is_date else 4, steps=[1, 2, 5, 10])
+def _value_axis(axes: "Axes", variable: Variable, ticks: int) -> None:
+    is_long = variable.is_date or np.abs(axes.get_xlim()).max() >= 1e4
+    axes.locator_params("x", nbins=ticks // 2 if is_long else ticks, steps=[1, 2, 5, 10])
     axes.set_axisbelow(True)
     if variable.is_date:
         axes.xaxis.set_major_formatter(lambda days, _: as_date(days))
