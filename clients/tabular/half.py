@@ -48,7 +48,7 @@ class TabularClients(ClientHalf[T]):
         super().__init__(experiment, node)
         data = experiment.source.open(experiment.clients, experiment.seed, node)
         if not isinstance(data, TableData) or (
-            data.tables[TRAIN].input_shape and not experiment.takes_arrays
+            data.tables[TRAIN].arrays is not None and not experiment.takes_arrays
         ):
             raise InputError(f"{experiment.workload} needs a table of plain columns, not images.")
         if not experiment.predicts:
