@@ -10,7 +10,7 @@ import torch
 from fedlab.core import Client, Column, InputError, Node, Table, Tensors, Tree, Update, step
 from fedlab.data.splits import TEST, TRAIN
 from fedlab.data.table import find_names
-from fedlab.protocol.disclosure import Shareable, SiteRule
+from fedlab.protocol.disclosure import Shareable, SiteRule, headcount
 from fedlab.workloads.glm.design import MAX_COEFFICIENTS, Design
 from fedlab.workloads.glm.experiment import RegressionExperiment
 from fedlab.workloads.glm.expressions import CONDITIONS, SITE, Variable
@@ -50,7 +50,10 @@ class RegressionClients(TabularClients[R]):
         self._train = _ByClient(self, self.frame(self._factors), TRAIN)
         self._test = _ByClient(self, self.frame(self._factors, TEST), TEST)
         if self._train.unknown:
-            raise InputError("its rows have a level that the clients did not agree on.")
+            raise SiteRule(
+                "its rows have a level that is too rare for any site to name. Merge levels with "
+                "I(), or take the term out."
+            )
         if self._test.unknown:
             self.node.note(Shareable("Test rows with a level that the fit lacks are not scored."))
         rows = self._train.rows
@@ -134,7 +137,11 @@ class RegressionClients(TabularClients[R]):
                     f"'{factor.name}' has more than {MAX_COEFFICIENTS} levels. Merge levels, or "
                     "correct the column if it should hold numbers."
                 )
-            found[factor.name] = levels
+            people = headcount(frame.codes(factor, levels), len(levels), self.people(frame))
+            is_rare = self.node.disclosure.too_few(people)
+            found[factor.name] = [
+                own for own, rare in zip(levels, is_rare, strict=True) if not rare
+            ]
         return found
 
     def _vet(self) -> Rules | None:
@@ -146,7 +153,7 @@ class RegressionClients(TabularClients[R]):
         rules = Rules(self.node.disclosure, frame, self.people(frame))
         terms: list[Term] = [(factor,) for factor in self._factors]
         terms += [term for term in self.experiment.formula.terms if len(term) > 1]
-        rules.check_terms(terms)
+        rules.check_terms(terms, are_updates=True)
         if not self.experiment.secure_aggregation:
             rules.check_pairs(terms)
         return rules

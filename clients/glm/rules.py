@@ -5,6 +5,7 @@ of them or none, and its refusal names the term, but no level and no count.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -16,6 +17,8 @@ from fedlab.workloads.glm.frame import Frame
 from fedlab.workloads.glm.newton import aliased
 
 PEOPLE_PER_COEFFICIENT = 3
+LEAST_IN_SMALL_UPDATES = 3
+"""Where a site allows small updates, so many people may have a level or a value of a term."""
 _NEARLY_ALL = 0.99
 
 
@@ -27,7 +30,8 @@ class Rules:
         self._people = None if people is None else np.unique(people, return_inverse=True)[1]
         self._count = len(frame) if people is None else len(np.unique(people))
 
-    def check_terms(self, terms: Sequence[Term]) -> None:
+    def check_terms(self, terms: Sequence[Term], are_updates: bool = False) -> None:
+        """Gradients and Hessians `are_updates` of a model. Counts that are published are not."""
         if self._rules.too_few(self._count):
             raise SiteRule(
                 f"fewer than {self._least} of its people have all the columns that the run uses. "
@@ -35,6 +39,13 @@ class Rules:
             )
         if not self._count:
             return
+        own = self
+        if are_updates and self._rules.small_updates and self._least > LEAST_IN_SMALL_UPDATES:
+            lenient = replace(self._rules, min_count=LEAST_IN_SMALL_UPDATES)
+            own = Rules(lenient, self._frame, self._people)
+        own._check_cells(terms)
+
+    def _check_cells(self, terms: Sequence[Term]) -> None:
         for term in terms:
             cells, amount = self._cells(term)
             if self.has_few(cells):

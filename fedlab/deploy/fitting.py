@@ -1,6 +1,6 @@
 """What the ServerApp and the command that submits to it both know of an experiment."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fedlab.base.errors import InputError
 from fedlab.protocol.config import Override, Source, load_experiment, table, to_raw
@@ -15,7 +15,7 @@ BAD_INPUT = "bad input: "
 def fit_to_sites(
     source: Source, overrides: tuple[Override, ...], sites: int
 ) -> tuple[Override, ...]:
-    """The overrides, and more if the experiment was simulated with another number of clients."""
+    """The overrides, and more if a simulation's settings do not suit this many real sites."""
     try:
         written = load_experiment(source, overrides)
     except InputError as error:
@@ -25,13 +25,21 @@ def fit_to_sites(
             written = load_experiment(source, overrides)
         except InputError:
             raise error from None
-    if "clients" not in written.parts() or written.population == sites:
-        return overrides
-    changes = {"clients.count": sites}
-    if table(to_raw(written), "clients").get("per_round", 0) > sites:
-        changes["clients.per_round"] = sites
-    print(f"Each site is one client: {', '.join(f'{k}={v}' for k, v in changes.items())}.")
-    return (*overrides, changes)
+    if "clients" in written.parts() and written.population != sites:
+        changes = {"clients.count": sites}
+        if table(to_raw(written), "clients").get("per_round", 0) > sites:
+            changes["clients.per_round"] = sites
+        print(f"Each site is one client: {_listed(changes)}.")
+        overrides = (*overrides, changes)
+        written = load_experiment(source, overrides)
+    if changes := written.changes_on_sites():
+        print(f"On real sites this workload uses {_listed(changes)}.")
+        overrides = (*overrides, changes)
+    return overrides
+
+
+def _listed(changes: Mapping[str, object]) -> str:
+    return ", ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
 
 
 def on_sites(job: Job, kit: ServerKit, chosen: Sequence[str]) -> None:

@@ -44,7 +44,8 @@ server = "{server}"
 
 # No count, category, class or score that the site reports rests on fewer people.
 min_count = {MIN_COUNT}
-# Let an update of the model leave even if it rests on fewer, as in a bandit's first epochs.
+# Let an update of a model leave even if it rests on fewer, as in a bandit's first epochs. In a
+# regression, 3 people then suffice for a level of a term.
 small_updates = true
 
 # The column that tells whose a row is. Set it if one person can have several rows: thresholds

@@ -123,6 +123,10 @@ class Experiment(Plugin):
         """The settings that a new run stores: whatever they download has a fixed revision."""
         return self
 
+    def changes_on_sites(self) -> dict[str, Any]:
+        """The keys that get other values when a run of these settings goes to real sites."""
+        return {}
+
     def round_limit(self) -> int:
         """The most rounds that the run plays."""
         return self.rounds

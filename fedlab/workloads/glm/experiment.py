@@ -23,6 +23,8 @@ class RegressionSettings(Settings):
     site_estimates: bool | None = None
     """Whether each site also fits the model alone, for the forest plot. By default with 2 to 50
     clients, unless secure aggregation is on: these estimates leave a site without masks."""
+    masks_on_sites: bool = True
+    """Whether real sites use secure aggregation even if the experiment does not ask for it."""
 
 
 class RegressionExperiment(TabularExperiment):
@@ -67,6 +69,14 @@ class RegressionExperiment(TabularExperiment):
     def site_names(self) -> list[str]:
         """The variables of a formula that stand for the client."""
         return [SITE, *filter(None, [self.clients._client_column()])]
+
+    def changes_on_sites(self) -> dict[str, Any]:
+        """Without masks, most sites would refuse: their Hessians hold small cells."""
+        is_wanted = self.regression.masks_on_sites and self.formula.terms and self.population > 1
+        if self.secure_aggregation or not is_wanted:
+            return {}
+        key = next(key for key, part in self.parts().items() if part is self.regression)
+        return {"secure_aggregation.name": "bonawitz", f"{key}.site_estimates": self.fits_sites}
 
     def caveats(self, simulated: bool) -> dict[str, str]:
         return {} if simulated else {"rows_left_out": "less any count below a site's threshold"}

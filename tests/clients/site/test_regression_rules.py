@@ -11,6 +11,7 @@ from sites import Sites
 
 import fedlab
 from fedlab.core import InputError, RunError
+from fedlab.deploy.fitting import fit_to_sites
 from fedlab.protocol import wire
 from fedlab.workloads.survival.grid import in_batches
 
@@ -30,7 +31,10 @@ SURVIVAL = {"workload": "survival", "survival": CURVES}
 
 @pytest.fixture
 def kits(sites, tmp_path):
-    return Sites(tmp_path / "as-written", as_written=True)
+    kits = Sites(tmp_path / "as-written", as_written=True)
+    for name in kits.kits:
+        kits.configure(name, small_updates="false")
+    return kits
 
 
 def run(kits, experiment, *overrides, rows=ROWS):
@@ -51,6 +55,26 @@ def test_sites_give_the_coefficients_of_a_simulation(kits, experiment, masks):
     assert (found.folder / "site_estimates.csv").exists() != bool(masks)
     for name in {"concordance", "stratified_log_rank_chi2"} & wanted.metrics.keys():
         assert found.metrics[name] == pytest.approx(wanted.metrics[name])
+
+
+def test_new_kits_fit_a_level_of_three_people_behind_masks_but_never_name_it(sites, tmp_path):
+    kits = Sites(tmp_path / "new", as_written=True)
+
+    def fit(level, at_east, elsewhere):
+        chosen = [*EAST[:at_east], *ROWS.index.difference(EAST)[:elsewhere]]
+        rows = ROWS.assign(ward=ROWS.ward.mask(ROWS.index.isin(chosen), level))
+        experiment = GLM | write_sites(rows, kits.data)
+        return kits.run(experiment, *fit_to_sites(experiment, (), 3))
+
+    found = fit("icu", 3, 60)
+    np.testing.assert_allclose(table(found), table(simulated(kits, GLM)), 1e-9, 1e-12)
+    assert found.config["secure_aggregation"] and (found.folder / "site_estimates.csv").exists()
+    assert "icu" not in str(wire.read(kits.replies["east"][0]))
+    with pytest.raises(InputError, match="'ward' has a level or a value that fewer than 3"):
+        fit("icu", 2, 60)
+    with pytest.raises(InputError, match="too rare for any site to name"):
+        fit("hospice", 4, 0)
+    assert not any("hospice" in str(wire.read(r)) for r in kits.replies["east"] if r.has_content())
 
 
 @pytest.mark.parametrize(
