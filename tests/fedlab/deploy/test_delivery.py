@@ -70,7 +70,8 @@ def test_a_site_gets_trees_and_its_own_line_of_the_table_by_site(sites):
 def test_a_site_gets_a_regression_and_no_other_sites_estimates(sites):
     glm = {"family": "gaussian", "formula": "v ~ u"}
     results = sites.run({"workload": "glm", "data.path": str(sites.data), "glm": glm})
-    assert (received(sites, "north") / "design.json").exists()
+    rows, folder = sites.data / "east.csv", received(sites, "north")
+    assert fedlab.predict(folder, rows).equals(fedlab.predict(results.folder, rows))
     body = wire.read(sites.deliveries["north"][0])["body"]
     assert body["tables"][0]["cells"] == results.findings[0]["cells"]
     assert body["tables"][0]["title"] == "Coefficients" and "west" not in repr(body["tables"])

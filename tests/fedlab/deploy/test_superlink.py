@@ -157,7 +157,9 @@ def test_no_content_waits_for_the_garbage_collector(live):
         return sum(b"CONTENT" in array.data for array in arrays)
 
     fleet, node_id = live.site("east")
-    worker = SimpleNamespace(loaded=None, serve=lambda task, _: wire.reply("CONTENT", task.message))
+    worker = SimpleNamespace(
+        must_restart_for=lambda *_: False, serve=lambda task, _: wire.reply("CONTENT", task.message)
+    )
     gc.disable()
     try:
         key = live.ask(node_id, "CONTENT")
