@@ -1,6 +1,6 @@
 """Graph matching: python benchmarks/reproduce/matching.py DATA [PART]...
 
-The parts are accuracy, douban, orbits, leakage and scale; by default, all.
+The parts are accuracy, whitening, douban, orbits, leakage and scale; by default, all.
 DATA holds graphs/yeast, graphs/arenas5, graphs/acm-dblp and graphs/douban. The part `orbits`
 times ORCA, which is GPL and no dependency of fedlab: `pip install orbit-count` to include it.
 """
@@ -12,12 +12,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import networkx as nx
 import numpy as np
 from _common import data_file, header, mean, over_seeds, row, spread
+from _graphs import public, shuffled
 
 import fedlab
 from fedlab.clients.matching.formats import read_graph
@@ -57,6 +59,19 @@ def accuracy() -> None:
                 hits = np.mean([[line["hits_at_1"] for line in r.history] for r in runs], axis=0)
                 rest = (mean(runs, name) for name in (*titles[3:], "edge_recovery_chance"))
                 row(title, *(f"{value:.3f}" for value in (hits[1], hits[-1], hits.max(), *rest)))
+
+
+def whitening() -> None:
+    header("Pair", "match_accuracy, pooled", "own")
+    cases = [(title, 0.0) for title in ("yeast 0 and 5", "yeast 0 and 25", "arenas5", "Douban")]
+    for title, known in [*cases, ("Douban", 0.1)]:
+        if pair := public(title):
+            runs: dict[str, list[fedlab.Results]] = {"pooled": [], "own": []}
+            for seed, how in product(range(5), runs):
+                with shuffled(pair, seed, known) as own:
+                    runs[how] += over_seeds(own, f"matching.whitening={how}", seeds=[seed])
+            title += f", {known:.0%} known" * bool(known)
+            row(title, *(spread(own, "match_accuracy") for own in runs.values()))
 
 
 def douban() -> None:
@@ -138,6 +153,6 @@ def scale() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (accuracy, douban, orbits, leakage, scale)}
+    parts = {part.__name__: part for part in (accuracy, whitening, douban, orbits, leakage, scale)}
     for name in sys.argv[2:] or parts:
         parts[name]()

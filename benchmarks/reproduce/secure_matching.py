@@ -1,6 +1,6 @@
 """Secure matching: python benchmarks/reproduce/secure_matching.py DATA [PART]...
 
-The parts are accuracy, masks and scale; by default, all. DATA is as for matching.py.
+The parts are accuracy, known, masks and scale; by default, all. DATA is as for matching.py.
 """
 
 import os
@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 from _common import header, mean, over_seeds, row, spread
-from _graphs import GraphPair, public, rewired, shuffled
+from _graphs import GraphPair, public, shuffled
 
 import fedlab
 from fedlab.clients.matching.secure import scores
@@ -40,16 +40,19 @@ def leak(runs: list[fedlab.Results]) -> str:
 
 def accuracy() -> None:
     header("Pair", "match_accuracy", "edge_recovery (chance)", "Exchanges", "GB", "CPU s")
-    pairs = {t: public(t) for t in ("yeast 0 and 5", "yeast 0 and 25", "arenas5", "Douban")}
-    if yeast := pairs["yeast 0 and 5"]:
-        pairs["yeast 0, rewired"] = rewired(yeast.graphs[0])
-    for title, pair in pairs.items():
-        if pair:
+    for title in ("yeast 0 and 5", "yeast 0 and 25", "arenas5"):
+        if pair := public(title):
             started = time.process_time()
             runs = runs_of(pair, SECURE)
             seconds = (time.process_time() - started) / len(runs)
             cost = f"{mean(runs, 'exchanges'):.0f}", gigabytes(runs), f"{seconds:.0f}"
             row(title, spread(runs, "match_accuracy"), leak(runs), *cost)
+
+
+def known() -> None:
+    header("With 10% of the pairs known", "match_accuracy on the rest")
+    if pair := public("Douban"):
+        row("Douban", spread(runs_of(pair, SECURE, known=0.1), "match_accuracy"))
 
 
 def masks() -> None:
@@ -82,6 +85,6 @@ def scale() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (accuracy, masks, scale)}
+    parts = {part.__name__: part for part in (accuracy, known, masks, scale)}
     for name in sys.argv[2:] or parts:
         parts[name]()

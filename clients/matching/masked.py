@@ -5,10 +5,11 @@ from scipy.special import ndtri
 
 from fedlab.base.compiled import blas_threads
 from fedlab.core import Client, InputError, Update, step
+from fedlab.workloads.matching.search import unit
 
 from ..site.keys import derive, keystream
 from .attributes import encode
-from .features import propagate, sketch
+from .features import propagate, sketch, whitened_orbits
 from .party import Party
 
 
@@ -32,8 +33,14 @@ class MaskedSteps(Party):
         client.state = client.state | {"secret": secret, "memory": {}}
         graph, order = self._open(client)
         with blas_threads(self.experiment.threads):
-            z = np.hstack([np.log1p(self._orbits(client)), encode(graph, self._agreed["numeric"])])
-            h = propagate(graph.adjacency, z)
+            orbits, attributes = self._orbits(client), encode(graph, self._agreed["numeric"])
+            if self._settings.whitening == "own":
+                white = unit(whitened_orbits(graph.adjacency, orbits))
+                h = white * white.shape[1] ** 0.5  # a variance of about 1 in each column
+                if attributes.size:
+                    h = np.hstack([h, propagate(graph.adjacency, attributes)])
+            else:
+                h = propagate(graph.adjacency, np.hstack([np.log1p(orbits), attributes]))
             return Update({"features": h[order] @ mask(secret, h.shape[1])})
 
     @step
@@ -62,6 +69,8 @@ class MaskedSteps(Party):
                 )
             pair = sorted((client.id, peer))
             key = derive(client.state["secret"], "codes", client.round, *pair)
+            if repeat := client.payload:
+                key = derive(key, "repeat", repeat)
             codes = normal(key, len(rows), self._settings.sketch_width)
             sketches[peer] = sketch(graph.adjacency, order[rows], codes)[order]
         return Update(sketches)

@@ -11,6 +11,7 @@ from ..site.keys import Channel, Credentials, derive, keystream, private_seed, r
 from .attributes import count_columns, numeric_columns
 from .features import compile_features, orbit_counts
 from .graph import Graph
+from .known import read_keys, read_known
 from .output import CANDIDATES_FILE, MATCHES_FILE, write_table
 from .scoring import read_truth
 from .sources import simulated_graph, site_graph
@@ -52,6 +53,7 @@ class Party(ClientHalf[MatchingExperiment]):
                 "nodes": len(graph.names),
                 "numeric": numeric,
                 "counts": count_columns(graph, numeric),
+                "has_known": self._has_known(party),
                 "insists": self._insists,
                 "min_anchors": self._min_anchors,
                 # A real site checks its own file: a digest would let the server test guesses.
@@ -60,8 +62,8 @@ class Party(ClientHalf[MatchingExperiment]):
         if self.node.simulated:
             if mode != "secure":
                 compile_features(self._settings)
-            if self._settings.truth and 0 in shard:
-                self._remark_on_truth(Path(self._settings.truth))
+            if 0 in shard:
+                self._remark_on_tables()
         return described
 
     def prepare(self, agreed: Tree) -> None:
@@ -84,13 +86,13 @@ class Party(ClientHalf[MatchingExperiment]):
             return Update()
         graph, order = self._open(client)
         names, label = np.array(graph.names, object)[order], stem(Path(self.node.config["data"]))
-        label += "-2" * (label in ("match_id", "confidence", "candidate_id", "peer", "score"))
-        ids, confidence = client.own["ids"], client.own["confidence"]
+        ids, measures = client.own["ids"], client.own["measures"]
+        label += "-2" * (label in ("match_id", *measures, "candidate_id", "peer", "score"))
         write_table(
             self.node.folder / MATCHES_FILE,
-            ["match_id", label, "confidence"],
+            ["match_id", label, *measures],
             (
-                (ids[row] or "", names[row], float(confidence[row]))
+                (ids[row] or "", names[row], *(float(own[row]) for own in measures.values()))
                 for row in np.lexsort((order, ids, ids == 0))
             ),
         )
@@ -115,22 +117,40 @@ class Party(ClientHalf[MatchingExperiment]):
             self._graphs[party] = graph, graph.digest()
         return self._graphs[party]
 
-    def _remark_on_truth(self, path: Path) -> None:
-        """Only the referee uses the truth, but notes come from nodes."""
-        graphs = (self._load(party)[0] for party in range(self.experiment.population))
-        rows_of = [{name: row for row, name in enumerate(graph.names)} for graph in graphs]
-        notes: list[str] = []
-        read_truth(path, self.experiment.labels(), rows_of, notes)
-        for text in notes:
-            self.node.note(f"{path.name}: {text}")
+    def _has_known(self, party: int) -> bool:
+        if self.node.simulated:
+            return bool(self._settings.known)
+        if file := self.node.config.get("known"):
+            notes: list[str] = []
+            self._site_keys(party, notes)
+            for text in notes:
+                self.node.note(f"{Path(file).name}: {text}")
+        return bool(file)
 
-    def _require_mode(self, secure: bool) -> None:
+    def _site_keys(self, party: int, notes: list[str]) -> dict[bytes, int]:
+        return read_keys(Path(self.node.config["known"]), self._load(party)[0], notes)
+
+    def _remark_on_tables(self) -> None:
+        """Only the referee uses the truth, but notes come from nodes."""
+        for file, read in ((self._settings.truth, read_truth), (self._settings.known, read_known)):
+            notes: list[str] = []
+            if file:
+                read(Path(file), self.experiment.labels(), self._rows_of(), notes)
+                for text in notes:
+                    self.node.note(f"{Path(file).name}: {text}")
+
+    def _rows_of(self) -> list[dict[str, int]]:
+        """In simulation: for each graph, the row of each name."""
+        graphs = (self._load(party)[0] for party in range(self.experiment.population))
+        return [{name: row for row, name in enumerate(graph.names)} for graph in graphs]
+
+    def _is_secure(self) -> bool:
         """The server settles only what the experiment and the site have left open."""
         mode = self._settings.mode
-        settled = self._insists or (
-            ("secure" in self._agreed) if mode == "auto" else mode == "secure"
-        )
-        if secure != settled:
+        return self._insists or mode == "secure" or (mode == "auto" and "secure" in self._agreed)
+
+    def _require_mode(self, secure: bool) -> None:
+        if secure != self._is_secure():
             raise SiteRule("the server asked for a step of another mode than the run's.")
 
     def _orbits(self, client: Client) -> np.ndarray:

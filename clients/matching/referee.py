@@ -14,6 +14,7 @@ from fedlab.workloads.matching.search import Candidates
 
 from ..site.keys import private_seed
 from .audit import edge_chance, edge_recovery
+from .known import known_pairs, read_known
 from .output import CANDIDATES_FILE, MATCHES_FILE, write_table
 from .party import shuffle
 from .scoring import ABSENT, UNKNOWN, are_among, ranks, read_truth
@@ -36,9 +37,14 @@ class MatchingReferee(Referee[MatchingExperiment]):
             self._names.append([graph.names[node] for node in order])
             self._adjacency.append(graph.adjacency[order][:, order].sorted_indices())
         rows_of = [{name: row for row, name in enumerate(names)} for names in self._names]
+        self._known = np.zeros((0, len(seeds)), np.int64)
+        if settings.known:
+            self._known = read_known(Path(settings.known), experiment.labels(), rows_of)
         self._replay = None
         if settings.mode == "secure":
-            self._replay = Replay(experiment, seeds, [len(names) for names in self._names])
+            own = zip(self._order, self._known.T, strict=True)
+            nodes = np.column_stack([np.where(rows < 0, -1, order[rows]) for order, rows in own])
+            self._replay = Replay(experiment, seeds, [len(names) for names in self._names], nodes)
         self._truth = None
         if settings.truth:
             self._truth = read_truth(Path(settings.truth), self.experiment.labels(), rows_of)
@@ -53,7 +59,8 @@ class MatchingReferee(Referee[MatchingExperiment]):
             return {}
         ranked, right, made = [], 0, 0
         for index, (a, b) in enumerate(self.experiment.pairs()):
-            rows, columns = self._truth[(self._truth[:, [a, b]] != ABSENT).all(1)][:, [a, b]].T
+            true = self._truth[(self._truth[:, [a, b]] != ABSENT).all(1)][:, [a, b]]
+            rows, columns = self._without_known(true, a, b).T
             if self._replay:  # a node's match is its only candidate
                 both = np.column_stack([self._replayed(state, index, party) for party in (a, b)])
                 ranked.append(np.where(are_among(rows, columns, both), 1, np.inf))
@@ -61,10 +68,12 @@ class MatchingReferee(Referee[MatchingExperiment]):
                 ranked.append(ranks(Candidates(**state["pairs"][index]["found"]), rows, columns))
             if "outcome" in state:
                 both = self._outcome(state).groups[:, [a, b]]
-                both = both[(both >= 0).all(1)]
+                both = self._without_known(both[(both >= 0).all(1)], a, b)
             right += int(are_among(rows, columns, both).sum())
             made += len(both)
         pooled = np.concatenate(ranked)
+        if len(self._known) and not len(pooled):  # nothing is left to score
+            return {}
         depths = [1] if self._replay else [1, 10]
         return {f"hits_at_{k}": int((pooled <= k).sum()) / max(len(pooled), 1) for k in depths} | {
             "match_accuracy": right / max(len(pooled), 1),
@@ -73,7 +82,9 @@ class MatchingReferee(Referee[MatchingExperiment]):
 
     def finish(self, state: Tree, folder: Path) -> Metrics:
         labels = self.experiment.labels()
-        write_table(folder / MATCHES_FILE, [*labels, "confidence"], self._matches(state))
+        write_table(
+            folder / MATCHES_FILE, [*labels, *self._outcome(state).measures()], self._matches(state)
+        )
         if self._settings.top_k:
             titles = ["graph", "node", "candidate_graph", "candidate", "rank", "score"]
             write_table(folder / CANDIDATES_FILE, titles, self._candidates(state, labels))
@@ -85,6 +96,10 @@ class MatchingReferee(Referee[MatchingExperiment]):
             metrics["unknown_names_in_truth"] = unknown
         return metrics
 
+    def _without_known(self, pairs: np.ndarray, a: int, b: int) -> np.ndarray:
+        known = known_pairs(self._known, a, b)
+        return pairs[~np.isin(pairs[:, 0], known[:, 0]) & ~np.isin(pairs[:, 1], known[:, 1])]
+
     def _replayed(self, state: Tree, index: int, party: int) -> np.ndarray:
         assert self._replay
         return np.argsort(self._order[party])[self._replay.matched(state, index, party)]
@@ -94,17 +109,19 @@ class MatchingReferee(Referee[MatchingExperiment]):
 
     def _matches(self, state: Tree) -> Iterator[list[object]]:
         """The matches, then a row for each node that has none."""
-        groups, confidence = self._outcome(state)
-        for group, sure in zip(groups.tolist(), confidence.tolist(), strict=True):
+        outcome = self._outcome(state)
+        groups, measures = outcome.groups, np.column_stack([*outcome.measures().values()])
+        for group, sure in zip(groups.tolist(), measures.tolist(), strict=True):
             own = zip(self._names, group, strict=True)
-            yield [*(names[row] if row >= 0 else "" for names, row in own), sure]
+            yield [*(names[row] if row >= 0 else "" for names, row in own), *sure]
         for party, names in enumerate(self._names):
             in_order = np.argsort(self._order[party])
             for row in in_order[~np.isin(in_order, groups[:, party])]:
-                yield [*(names[row] * (p == party) for p in range(len(self._names))), 0.0]
+                cells = (names[row] * (p == party) for p in range(len(self._names)))
+                yield [*cells, *[0.0] * measures.shape[1]]
 
     def _candidates(self, state: Tree, labels: list[str]) -> Iterator[list[object]]:
-        for (a, b), pair in zip(self.experiment.pairs(), state["pairs"], strict=True):
+        for (a, b), pair in zip(self.experiment.pairs(), state["pairs"], strict=False):
             listed = listed_candidates(Candidates(**pair["found"]), self._settings.top_k)
             order = np.argsort(self._order[a][listed[0]], kind="stable")
             for row, rank, column, score in zip(*(p[order].tolist() for p in listed), strict=True):
@@ -124,12 +141,12 @@ class MatchingReferee(Referee[MatchingExperiment]):
         return {"edge_recovery": recovery, "edge_recovery_chance": chance}
 
     def _audit(self, state: Tree) -> Metrics:
-        """Of the party that is most exposed."""
+        """Of the party that is most exposed, in the first run."""
         rng, audits = randomness.generator(self.experiment.seed, "audit"), []
         for party, adjacency in enumerate(self._adjacency):
             own = [
                 (pair, ends.index(party))
-                for ends, pair in zip(self.experiment.pairs(), state["pairs"], strict=True)
+                for ends, pair in zip(self.experiment.pairs(), state["pairs"], strict=False)
                 if party in ends
             ]
             white = state["features"][party] @ own[0][0]["whitener"]

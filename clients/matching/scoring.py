@@ -16,9 +16,13 @@ ABSENT, UNKNOWN = -1, -2
 
 
 def read_truth(
-    path: Path, labels: list[str], rows_of: list[dict[str, int]], notes: list[str] | None = None
+    path: Path,
+    labels: list[str],
+    rows_of: list[dict[str, int]],
+    notes: list[str] | None = None,
+    unknown: str = "counted as missed",
 ) -> np.ndarray:
-    """For each true entity, its row in each graph."""
+    """For each true entity, its row in each graph. `unknown` is the fate of a strange name."""
     notes = [] if notes is None else notes
     rows, wanted = read_rows(path, notes), [label.casefold() for label in labels]
     columns, body = None, rows
@@ -51,7 +55,7 @@ def read_truth(
                 f"Check its header, which should name: {', '.join(labels)}."
             )
     if strange := [body[place].line for place in np.flatnonzero((truth == UNKNOWN).any(1))]:
-        notes.append(f"{lines_text(strange)} counted as missed, for a name that its graph lacks.")
+        notes.append(f"{lines_text(strange)} {unknown}, for a name that its graph lacks.")
     _, first = np.unique(truth, axis=0, return_index=True)
     return truth[np.union1d(first, np.flatnonzero((truth == UNKNOWN).any(1)))]
 

@@ -24,6 +24,7 @@ def match(
         ),
     ],
     truth: Annotated[Path | None, typer.Option(help="True matches, for scoring alone.")] = None,
+    known: Annotated[Path | None, typer.Option(help="Pairs that are known to match.")] = None,
     attributes: Annotated[
         list[Path] | None, typer.Option(help="A table of node attributes; once for each graph.")
     ] = None,
@@ -46,7 +47,12 @@ def match(
             raise InputError("name at least two graphs, as in: fedlab match a.csv b.csv")
         if secure and mode not in (None, "secure"):
             raise InputError(f"--secure and --mode {mode} ask for different modes. Keep one.")
-        matching = {"graphs": graphs, "attributes": attributes or [], "truth": truth}
+        matching = {
+            "graphs": graphs,
+            "attributes": attributes or [],
+            "truth": truth,
+            "known": known,
+        }
         settings = matching | {"mode": "secure" if secure else mode or "refined", "top_k": top_k}
         experiment = {"workload": "graph-matching", "matching": settings}
         results = runner.run(experiment, *overrides, out=out)

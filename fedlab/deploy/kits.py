@@ -83,6 +83,7 @@ class SiteSettings(_Settings):
     models: list[str] = []
     model_folders: dict[str, str] = {}
     attributes: str | None = None
+    known: str | None = None
     secret_file: str | None = None
     min_anchors: int | None = Field(None, ge=0)
     secure_matching: bool | None = None
@@ -273,7 +274,7 @@ class SiteKit(Kit):
             if settings.max_epsilon is None:
                 raise InputError(f'{self.path}/site.toml: epsilon_scope="total" needs max_epsilon.')
             given["ledger"] = str(self.path / "ledger.json")  # not in state, which may be wiped
-        for key in given.keys() & {"attributes", "secret_file"}:
+        for key in given.keys() & {"attributes", "known", "secret_file"}:
             given[key] = str(self.path / Path(given[key]).expanduser())
         folders = settings.model_folders.items()
         bases = {name: name for name in settings.models}

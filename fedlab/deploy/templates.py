@@ -82,7 +82,7 @@ models = []
 # With max_epsilon the site keeps its scores, which carry no noise, unless this is true.
 # share_scores = false
 
-# Graph matching also takes attributes and secret_file (two paths), and min_anchors.
+# Graph matching also takes attributes, known and secret_file (three paths), and min_anchors.
 # Refuse its other modes, in which the server can guess many edges. See docs/secure-matching.md.
 # secure_matching = true
 

@@ -11,6 +11,7 @@ from fedlab.base.compiled import compiled
 from fedlab.workloads.matching.search import Candidates
 
 CANDIDATES = 10
+NO_PAIRS = np.zeros((0, 2), np.int64)
 
 
 class Matches(NamedTuple):
@@ -20,19 +21,23 @@ class Matches(NamedTuple):
     scores: np.ndarray
 
 
-def assign(found: Candidates) -> Matches:
+def assign(found: Candidates, known: np.ndarray = NO_PAIRS) -> Matches:
     """The one-to-one matching of most weight. A row may stay unmatched, which weighs 0.
 
     A weight is the square of the score, so that two poor matches do not displace a good one.
+    The `known` pairs are matched whatever their scores, with a margin of infinity.
     """
     weights = np.maximum(found.scores[:, :CANDIDATES], 0).astype(float) ** 2
+    weights[known[:, 0]] = weights[np.isin(found.columns[:, :CANDIDATES], known[:, 1])] = 0
     chosen = _heaviest(
         found.columns[:, :CANDIDATES].astype(np.int64), weights, len(found.column_rows)
     )
     rows = np.flatnonzero(chosen < len(found.column_rows))
     columns = chosen[rows]
     places = (found.columns[rows] == columns[:, None]).argmax(1)
-    return Matches(rows, columns, found.margins(rows, places), found.scores[rows, places])
+    made = rows, columns, found.margins(rows, places), found.scores[rows, places]
+    certain = np.full(len(known), np.inf, np.float32)
+    return Matches(*map(np.append, made, (*known.T, certain, certain)))
 
 
 def compile_assignment() -> None:
@@ -84,9 +89,9 @@ def join(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Groups with at most one row of each graph (-1 for none), and their confidences, surest first.
 
-    `matches` holds (rows, columns, confidences). Those that close a cycle through a third graph
-    are joined first, and one that contradicts a group is dropped. A group is as sure as the mean
-    over its pairs, where a pair that was not matched directly counts 0.
+    `matches` holds (rows, columns, confidences). Known pairs, whose confidence is 1, are joined
+    first, then those that close a cycle through a third graph. One that contradicts a group is
+    dropped. A group is as sure as the mean over its pairs, where one not matched directly counts 0.
     """
     if graphs == 2:
         rows, columns, confidence = matches[0, 1]
@@ -106,13 +111,13 @@ def _groups(
         for row, column, sure in zip(*(part.tolist() for part in own), strict=True):
             links[a, row][b, column] = links[b, column][a, row] = sure
     ranked = sorted(
-        (-len(links[u].keys() & links[v].keys()), -sure, u, v)
+        (sure < 1, -len(links[u].keys() & links[v].keys()), -sure, u, v)
         for u, near in links.items()
         for v, sure in near.items()
         if u < v
     )
     group_of = {node: dict([node]) for node in links}
-    for _, _, u, v in ranked:
+    for *_, u, v in ranked:
         if group_of[u].keys().isdisjoint(group_of[v]):
             group_of[u].update(group_of[v])
             group_of |= dict.fromkeys(group_of[v].items(), group_of[u])

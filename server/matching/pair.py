@@ -9,7 +9,7 @@ from scipy.special import expit
 from fedlab.core import Tree
 from fedlab.workloads.matching.search import Candidates, Score, search
 
-from .assignment import Matches, assign
+from .assignment import NO_PAIRS, Matches, assign
 from .metric import pseudo_pairs, scatter, whitener
 
 KEPT_SKETCHES, KEPT_COLUMNS = 4, 512
@@ -32,12 +32,20 @@ class Pair:
     sketches: list[list[np.ndarray]] = field(default_factory=list)
     """The latest (U, V), newest first."""
     refinements: int = 0
+    known: np.ndarray = field(default_factory=NO_PAIRS.copy)
 
     @classmethod
-    def begin(cls, x: np.ndarray, y: np.ndarray, k: int, rng: np.random.Generator) -> "Pair":
+    def begin(
+        cls,
+        x: np.ndarray,
+        y: np.ndarray,
+        k: int,
+        rng: np.random.Generator,
+        known: np.ndarray = NO_PAIRS,
+    ) -> "Pair":
         white = whitener(x, y)
         found = search(Score(*_mapped(x, y, white)), k, rng)
-        return cls(white, np.eye(len(white)), found, assign(found))
+        return cls(white, np.eye(len(white)), found, assign(found, known), known=known)
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Pair":
@@ -48,8 +56,10 @@ class Pair:
         return vars(self) | {"found": self.found._asdict(), "matches": self.matches._asdict()}
 
     def scatter(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, int]:
-        """C, and the number of pseudo pairs behind it."""
+        """C, and the number of pseudo pairs and known pairs behind it."""
         rows, columns = pseudo_pairs(self.found)
+        free = ~np.isin(rows, self.known[:, 0]) & ~np.isin(columns, self.known[:, 1])
+        rows, columns = map(np.append, (rows[free], columns[free]), self.known.T)
         return scatter((x[rows] - y[columns]) @ self.whitener), len(rows)
 
     def with_metric(
@@ -66,13 +76,15 @@ class Pair:
         return refined._rescored(x, y, rng)
 
     def anchors(self, least: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """The surest matches, more of them each round; None if there are not `least`."""
+        """Known pairs and the surest matches, more each round; None if there are not `least`."""
         rows, columns, margins, _ = self.matches
         if len(rows) < least:
             return None
-        nodes = min(len(self.found.columns), len(self.found.column_rows))
+        nodes = min(len(self.found.columns), len(self.found.column_rows)) - len(self.known)
         share = FIRST_ANCHOR_SHARE * ANCHOR_GROWTH ** min(self.refinements, 10)
-        wanted = min(math.ceil(share * nodes), int((margins > ANCHOR_MARGIN).sum()))
+        wanted = min(
+            len(self.known) + math.ceil(share * nodes), int((margins > ANCHOR_MARGIN).sum())
+        )
         # In order of row, so that an anchor's id says nothing of its margin.
         chosen = np.sort(np.argsort(-margins, kind="stable")[: max(wanted, least)])
         return rows[chosen], columns[chosen]
@@ -88,7 +100,7 @@ class Pair:
         points = _mapped(x, y, self.whitener @ self.metric)
         score = Score(*points, FEATURE_WEIGHT if parts else 1.0, parts)
         found = search(score, self.found.columns.shape[1], rng, self.found.columns)
-        return replace(self, found=found, matches=assign(found))
+        return replace(self, found=found, matches=assign(found, self.known))
 
 
 def _mapped(x: np.ndarray, y: np.ndarray, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

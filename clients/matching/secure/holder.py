@@ -109,6 +109,17 @@ class Holder:
             self._take_slots(slots)
         return np.concatenate([self._profile.known, self.memory.found])
 
+    def agreement_tags(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """For each slot of the first run, a tag of the slot that its node has in the second.
+
+        The two holders' tags are equal where the second run made the same pair.
+        """
+        slots = np.full(len(self._profile.features), -1 - self._link.side)
+        slots[second] = np.arange(len(second))
+        key = self._link.common.of("agreement")
+        tags = (key.of(*both).secret[:8] for both in enumerate(slots[first].tolist()))
+        return np.frombuffer(b"".join(tags), np.uint64)
+
     @property
     def _pass(self) -> Pass:
         return self._link.open(self.memory.header)

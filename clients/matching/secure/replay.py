@@ -11,6 +11,7 @@ from fedlab.workloads.matching.secure.plan import BUCKETS
 
 from ...site.keys import Channel
 from ..audit import edge_recovery
+from ..known import known_pairs
 from ..party import simulated_credentials
 from .holder import NO_NODES, nodes_left, slot_nodes
 from .link import Link, shared_key
@@ -20,9 +21,14 @@ class Replay:
     """Nodes are numbered as in their graph."""
 
     def __init__(
-        self, experiment: MatchingExperiment, seeds: list[bytes], nodes: list[int]
+        self,
+        experiment: MatchingExperiment,
+        seeds: list[bytes],
+        nodes: list[int],
+        known: np.ndarray,
     ) -> None:
         self._matchings, self._nodes = experiment.matchings(), nodes
+        self._known = known
         credentials = simulated_credentials(experiment.matching)
         channels = [Channel(party, seed, credentials) for party, seed in enumerate(seeds)]
         self._links = {}
@@ -35,7 +41,7 @@ class Replay:
         """A party's nodes that the latest round matched, by slot."""
         link, found = self._links[index, party], NO_NODES
         for one in state["passes"][index]:
-            left = nodes_left(self._nodes[party], found)
+            left = self._left(index, party, found)
             found = np.append(found, slot_nodes(link.open(one), left, one["slots"][link.side]))
         return found
 
@@ -44,14 +50,20 @@ class Replay:
     ) -> tuple[float, float]:
         """`edge_recovery` from a party's masked vectors, and from uniform noise of their shape."""
         seen = state["seen"][party]
-        nodes = self._links[seen["matching"], party].open(seen["header"]).order()
+        order = self._links[seen["matching"], party].open(seen["header"]).order()
+        nodes = self._left(seen["matching"], party, NO_NODES)[order]
         among = adjacency[nodes][:, nodes].sorted_indices()
         a, b, _ = self._matchings[seen["matching"]]
         buckets = min(BUCKETS, self._nodes[a], self._nodes[b])
-        if seen["header"]["number"][1] == 1:
+        if seen["header"]["number"][1] == 1 and len(nodes) == self._nodes[party]:  # no anchor yet
             buckets = 0
         noise = rng.integers(1 << RING_BITS, size=seen["vectors"].shape, dtype=np.uint32)
         return _attack(among, seen["vectors"], buckets, rng), _attack(among, noise, buckets, rng)
+
+    def _left(self, index: int, party: int, found: np.ndarray) -> np.ndarray:
+        a, b, _ = self._matchings[index]
+        known = known_pairs(self._known, a, b)[:, (a, b).index(party)]
+        return nodes_left(self._nodes[party], known, found)
 
 
 def _attack(

@@ -57,14 +57,23 @@ class SecureSteps(Party):
 
     @step
     def report(self, client: Client) -> Update:
-        """Each slot's node as a row number, under a shuffle that no pass has used."""
-        rows = np.argsort(self._open(client)[1])
-        return Update(
-            {
-                index: {"rows": rows[self._holder(client, index).matched(question["slots"])]}
-                for index, question in client.own.items()
-            }
-        )
+        """Each slot's node as a row number, under a shuffle that no pass has used.
+
+        Of a second run, the server gets only what shows which matches it repeated.
+        """
+        matchings, rows = self.experiment.matchings(), np.argsort(self._open(client)[1])
+        holders = {index: self._holder(client, index) for index in client.own}
+        nodes = {index: own.matched(client.own[index]["slots"]) for index, own in holders.items()}
+        answers: dict[int, Tree] = {}
+        for index, holder in holders.items():
+            a, b, repeat = matchings[index]
+            if repeat:
+                answers[index] = holder.agreement_tags(
+                    nodes[matchings.index((a, b, 0))], nodes[index]
+                )
+            else:
+                answers[index] = rows[nodes[index]]
+        return Update(answers)
 
     def _answer(self, client: Client, method: Callable[[Holder, Tree], Tree]) -> Update:
         answers, positions, saved = {}, {}, dict(client.state["matchings"])
@@ -102,7 +111,7 @@ class SecureSteps(Party):
         return Profile(
             graph.adjacency,
             self._features[key],
-            known=NO_NODES,
+            known=client.state.get("known", {}).get(peer, NO_NODES),
             has_attributes=bool(agreed["numeric"]),
             has_prices=larger is None,
             buckets=min(BUCKETS, *sizes),

@@ -37,6 +37,10 @@ class Matching(Settings):
     generate: Generated | None = None
     truth: FilePath | None = None
     """True matches, for scoring alone: a table whose header names the graphs' stems."""
+    known: FilePath | None = None
+    """Pairs that are known to match, in a table like `truth`. A real site names its own keys."""
+    repeats: int = Field(1, ge=1, le=2)
+    """With 2, a second run gives each match a probability, at twice the cost."""
     mode: Literal["auto", "secure", "refined", "features"] = "auto"
     """Only `secure` hides the edges. `auto` is that on real sites if it fits, or else `refined`."""
     header: bool | None = None
@@ -53,6 +57,8 @@ class Matching(Settings):
     """The nodes of the largest graphlet. Those of 5 nodes are always sampled."""
     samples_per_node: int = Field(1000, ge=1, le=10**7)
     """The sampler's walks, for each node of the graph."""
+    whitening: Literal["pooled", "own"] = "pooled"
+    """With `own`, each party first whitens its orbit features, as it does in the secure mode."""
     sketch_width: int = Field(128, ge=2, le=1024)
     """The columns that a party uploads in each round of refinement."""
     min_confidence: float = Field(0.0, ge=0, le=1)
@@ -72,6 +78,10 @@ class Matching(Settings):
             raise ValueError("`attributes` needs one file for each of `graphs`, in their order.")
         if self.truth and self.generate:
             raise ValueError("generated graphs bring their own truth. Remove `truth`.")
+        if self.known and self.generate:
+            raise ValueError(
+                "`known` names nodes of files, and not of generated graphs. Remove it."
+            )
         if self.orbits == "exact" and self.graphlet_size == 5:
             raise ValueError('graphlets of 5 nodes cannot be counted exactly. Set orbits="auto".')
         if self.mode == "secure" and (obstacle := self.against_secure()):
@@ -136,8 +146,8 @@ class MatchingExperiment(Experiment):
         return list(combinations(range(self.population), 2))
 
     def matchings(self) -> list[tuple[int, int, int]]:
-        """Each pair of parties, with the number of its repeat."""
-        return [(a, b, 0) for a, b in self.pairs()]
+        """Each pair of parties, with the number of its repeat. The first run gives the result."""
+        return [(a, b, repeat) for repeat in range(self.matching.repeats) for a, b in self.pairs()]
 
     def labels(self) -> list[str]:
         """A distinct name for each graph: its file's stem, with its folder if two stems agree."""
@@ -145,7 +155,7 @@ class MatchingExperiment(Experiment):
             return [f"graph{party}" for party in range(self.population)]
         paths = [Path(path) for path in self.matching.graphs]
         stems = [stem(path) for path in paths]
-        seen, labels = Counter(["confidence"]), []
+        seen, labels = Counter(["confidence", *["probability"] * (self.matching.repeats > 1)]), []
         for path, label in zip(paths, stems, strict=True):
             if len({p.parent for p, s in zip(paths, stems, strict=True) if s == label}) > 1:
                 label = f"{path.parent.name}/{label}"

@@ -11,10 +11,18 @@ class Outcome(NamedTuple):
     groups: np.ndarray
     """For each match, its row in each graph, or -1. The surest come first."""
     confidence: np.ndarray
+    probability: np.ndarray | None = None
+    """Only with `matching.repeats`."""
 
     def at_least(self, confidence: float) -> "Outcome":
         kept = self.confidence >= confidence
-        return Outcome(self.groups[kept], self.confidence[kept])
+        probability = None if self.probability is None else self.probability[kept]
+        return Outcome(self.groups[kept], self.confidence[kept], probability)
+
+    def measures(self) -> dict[str, np.ndarray]:
+        """The last columns of matches.csv."""
+        both = {"confidence": self.confidence, "probability": self.probability}
+        return {title: values for title, values in both.items() if values is not None}
 
 
 def listed_candidates(found: Candidates, k: int) -> tuple[np.ndarray, ...]:

@@ -8,20 +8,21 @@ import numpy as np
 
 from fedlab.core import Metrics, RunError, Tree
 from fedlab.workloads.matching.experiment import MatchingExperiment
-from fedlab.workloads.matching.outcome import Outcome
 from fedlab.workloads.matching.secure.keys import Key
 from fedlab.workloads.matching.secure.layout import Grid, is_array
 from fedlab.workloads.matching.secure.plan import Plan, batches, traffic_text
 
-from ..assignment import join
-from ..relay import Relay
+from ..probability import Found, result
+from ..relay import Ends, Relay, check_rows
 from .one_pass import ServerPass
 
 
 class SecureRounds:
+    mode = "secure"
+
     def __init__(self, experiment: MatchingExperiment, agreed: Tree) -> None:
         self._experiment, self._nodes = experiment, agreed["nodes"]
-        self._matchings = experiment.matchings()
+        self._matchings, self._with_known = experiment.matchings(), agreed.get("known", [])
         self._grids = [Grid(self._nodes[a], self._nodes[b]) for a, b, _ in self._matchings]
         whole = Plan.of(self._nodes, bool(agreed["numeric"]))
         self._plan = replace(whole, rounds=min(whole.rounds, experiment.rounds))
@@ -42,31 +43,42 @@ class SecureRounds:
     def model(self, state: Tree) -> dict[str, np.ndarray]:
         return {}
 
-    def candidates(self, state: Tree) -> dict[tuple[int, int], tuple[np.ndarray, ...]]:
+    def candidates(self, state: Tree) -> dict[Ends, tuple[np.ndarray, ...]]:
         return {}
 
     def round(self, state: Tree, relay: Relay) -> tuple[Tree, Metrics]:
         """`passes` lists this round's passes for each matching, with the slots that each found."""
-        if relay.federation.round == 1:
-            relay.agree_keys("link", self._experiment.population)
+        known = self._set_up(relay) if relay.federation.round == 1 else state["known"]
         before = state["passes"] or [[] for _ in self._matchings]
-        new: Tree = {"passes": [[] for _ in self._matchings], "seen": {}}
+        new: Tree = {"passes": [[] for _ in self._matchings], "known": known, "seen": {}}
         for batch in batches(self._grids):
             for place in range(self._plan.passes(relay.federation.round)):
                 questions = {
                     index: self._opening(header, new["passes"][index] or before[index])
                     for index in batch
-                    if (header := self._header(index, place, new["passes"][index], relay))
+                    if (header := self._header(index, place, new, relay))
                 }
                 self._pass(questions, new, relay)
         if relay.federation.round == self.rounds:
-            new |= self._result(new["passes"], relay)
-        return new, {"matched": sum(len(one["slots"][0]) for own in new["passes"] for one in own)}
+            new |= self._result(new, relay)
+        first_run = range(len(self._experiment.pairs()))
+        metrics: Metrics = {"matched": sum(_taken(new, index) for index in first_run)}
+        if self._with_known:
+            metrics["known_pairs"] = sum(known[index] for index in first_run)
+        return new, metrics
 
-    def _header(self, index: int, place: int, passes: list[Tree], relay: Relay) -> Tree:
+    def _set_up(self, relay: Relay) -> list[int]:
+        """The number of known pairs in each matching."""
+        told = relay.agree_keys("link", self._experiment.population, self._with_known).known
+        for (a, b), (count, other) in told.items():
+            if count != other or count not in range(min(self._nodes[a], self._nodes[b]) + 1):
+                raise RunError(f"clients {a} and {b} do not agree on their number of known pairs.")
+        return [told.get((a, b), [0])[0] for a, b, _ in self._matchings]
+
+    def _header(self, index: int, place: int, state: Tree, relay: Relay) -> Tree:
         """What all know of a pass; None if one graph has no node left for it."""
-        federation, found = relay.federation, sum(len(one["slots"][0]) for one in passes)
-        grid = [nodes - found for nodes in self._grids[index]]
+        federation = relay.federation
+        grid = [nodes - _taken(state, index) for nodes in self._grids[index]]
         number = [0 if federation.simulated else self._attempt, federation.round, place]
         header = {"number": number, "last": federation.round == self.rounds, "grid": grid}
         return header if min(grid) else None
@@ -109,26 +121,28 @@ class SecureRounds:
                 if header["last"] and party not in seen:
                     seen[party] = {"matching": index, "header": header, "vectors": own["vectors"]}
 
-    def _result(self, passes: list[list[Tree]], relay: Relay) -> Tree:
+    def _result(self, state: Tree, relay: Relay) -> Tree:
         questions = {
             index: [{"slots": slots} for slots in _latest_slots(own)]
-            for index, own in enumerate(passes)
+            for index, own in enumerate(state["passes"])
         }
-        matches = {}
+        found: dict[Ends, Found] = {}
         for index, answers in self._ask("report", questions, relay).items():
-            counts = [len(one["slots"][0]) for one in passes[index]]
-            # A pair of the first pass beat all rivals. Later ones tied, or lost to one.
-            confidence = np.repeat(1.5 / (2 + np.arange(len(counts))), counts)
-            a, b, _ = self._matchings[index]
-            for party, own in zip((a, b), answers, strict=True):
-                self._check_rows(party, own["rows"], len(confidence))
-            matches[a, b] = answers[0]["rows"], answers[1]["rows"], confidence
-        return {"outcome": Outcome(*join(matches, self._experiment.population))._asdict()}
-
-    def _check_rows(self, party: int, rows: Tree, count: int) -> None:
-        nodes = np.arange(self._nodes[party])
-        if not is_array(rows, np.int64, count) or len(np.intersect1d(rows, nodes)) < count:
-            raise RunError(f"client {party} did not name a row of its own for each of its slots.")
+            a, b, repeat = self._matchings[index]
+            if repeat:
+                if not all(is_array(own, np.uint64, len(found[a, b].rows)) for own in answers):
+                    raise RunError(f"client {a} or {b} did not send a tag for each match.")
+                found[a, b] = found[a, b]._replace(repeated=answers[0] == answers[1])
+                continue
+            for party, rows in zip((a, b), answers, strict=True):
+                check_rows(party, rows, _taken(state, index), self._nodes[party])
+            # Known pairs are sure, and those of the first pass beat all rivals. Later ones did not.
+            counts = [len(one["slots"][0]) for one in state["passes"][index]]
+            by_pass = np.repeat(1.5 / (2 + np.arange(len(counts))), counts)
+            found[a, b] = Found(
+                answers[0], answers[1], np.append(np.ones(state["known"][index]), by_pass)
+            )
+        return result(found, self._experiment.population, self.mode)
 
     def _ask(self, step: str, questions: dict[int, list[Tree]], relay: Relay) -> dict[int, Tree]:
         """One exchange, in which both holders of each matching get their own question."""
@@ -138,6 +152,11 @@ class SecureRounds:
                 each.setdefault(party, {})[index] = question
         answers = relay.ask(step, each) if each else {}
         return {i: [answers[party][i] for party in self._matchings[i][:2]] for i in questions}
+
+
+def _taken(state: Tree, index: int) -> int:
+    """The pairs of a matching that are known, or that this round has found so far."""
+    return int(state["known"][index]) + sum(len(one["slots"][0]) for one in state["passes"][index])
 
 
 def _latest_slots(passes: list[Tree]) -> list[np.ndarray | None]:

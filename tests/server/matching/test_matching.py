@@ -53,6 +53,17 @@ def test_accuracy_on_public_pairs(run, pair, attributes, refined, features):
     assert results.metrics["exchanges"] <= 60
 
 
+def test_whitening_by_each_party_cancels_edges_that_one_graph_lacks_throughout(run, tmp_path):
+    graph = nx.powerlaw_cluster_graph(200, 8, 0.5, seed=0)
+    experiment = write_graphs(tmp_path, "alpha", "bravo", graph=graph, noise=0)
+    nx.write_edgelist(noisy_copy(graph, "bravo", 0.15), tmp_path / "bravo.edges", data=False)
+    pooled, own = (
+        run(experiment, "rounds=1", f"matching.whitening={how}").metrics["hits_at_1"]
+        for how in ("pooled", "own")
+    )
+    assert own > pooled + 0.1
+
+
 def test_a_rewired_graph_does_not_match(run, tmp_path):
     graph = nx.read_edgelist(original := shared("data/graphs/yeast/yeast0.edges"))
     nx.double_edge_swap(graph, 40_000, max_tries=10**6, seed=0)
@@ -170,6 +181,8 @@ def test_attributes_tell_apart_what_structure_cannot(run, tmp_path, value):
         )
     assert run(experiment, "matching.mode=features").metrics["hits_at_1"] == 0
     assert run(experiment, {"matching.attributes": tables}).metrics["hits_at_1"] == 1
+    own = run(experiment, {"matching.attributes": tables}, "matching.whitening=own", "rounds=1")
+    assert own.metrics["hits_at_1"] == 1
     tables[1].write_text(tables[1].read_text().replace("\tx\n", "\ty\n"))
     with pytest.raises(fedlab.InputError, match="alpha lacks the attribute 'y'"):
         run(experiment, {"matching.attributes": tables})

@@ -47,8 +47,12 @@ def test_a_rewired_graph_does_not_match(run, tmp_path):
     nx.double_edge_swap(graph, 40_000, max_tries=10**6, seed=0)
     nx.write_edgelist(graph, tmp_path / "rewired.edges")
     (tmp_path / "truth").write_text("".join(f"{node} {node}\n" for node in graph))
-    results = run(matching(original, tmp_path / "rewired.edges", truth=tmp_path / "truth"), SECURE)
-    assert results.metrics["match_accuracy"] < 0.01
+    results = run(
+        matching(original, tmp_path / "rewired.edges", truth=tmp_path / "truth"),
+        SECURE,
+        "matching.repeats=2",
+    )
+    assert results.metrics["match_accuracy"] < 0.01 and results.metrics["agreement"] < 0.1
 
 
 @pytest.mark.parametrize("source", ["ring", pytest.param("yeast", marks=pytest.mark.long)])

@@ -9,7 +9,8 @@ MAX_NODES = 15_000
 BUCKETS = 512
 """The columns of a sketch, unless the smaller graph has fewer nodes."""
 LARGE_PAIRS = 25_000_000
-"""Past this many pairs of nodes a pass is costly, and a run has fewer of them."""
+"""Past this many pairs of nodes a pass is costly, and a run has fewer rounds."""
+LAST_PASSES = 12
 BATCH_BYTES = 200_000_000
 """Matchings share their exchanges while a pass of all of them moves less than this."""
 
@@ -21,17 +22,16 @@ _SET_UP_EXCHANGES = 5  # three for the keys, and two for the result
 class Plan:
     rounds: int
     """With the last one, whose pairs are the result."""
-    last_passes: int
 
     @classmethod
     def of(cls, nodes: Sequence[int], attributes: bool) -> "Plan":
         second, first = sorted(nodes)[-2:]
         if first * second <= LARGE_PAIRS:
-            return cls(15, 12)
-        return cls(7 if attributes else 11, 6)
+            return cls(15)
+        return cls(7 if attributes else 11)
 
     def passes(self, round: int) -> int:
-        return self.last_passes if round == self.rounds else 2
+        return LAST_PASSES if round == self.rounds else 2
 
     def traffic(self, grids: Sequence[Grid]) -> int:
         """The expected bytes, up and down together."""

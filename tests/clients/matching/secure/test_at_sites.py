@@ -7,6 +7,7 @@ from graphs import is_true, noisy_copy, random_graph, read_table
 from sites import NAMES
 
 import fedlab
+from fedlab.base.codec import pack
 from fedlab.protocol import wire
 from fedlab.server.matching.secure import rounds
 from fedlab.workloads.matching.secure import plan
@@ -94,3 +95,45 @@ def test_a_site_holds_to_the_secure_mode_whatever_the_server_asks(holders, monke
     with pytest.raises(fedlab.RunError, match="a step of another mode"):
         holders.run(EXPERIMENT, *["matching.mode=secure"] * (how == "experiment"))
     assert holders.replies["east"][-1].has_error()
+
+
+def give_keys(sites, **numbers):
+    """Each site writes the addresses in its own way."""
+    for name, own in numbers.items():
+        spell = str.upper if name == "north" else str
+        lines = [f"{name}-{n}, {spell(f'person{n}@example.org')}\n" for n in own]
+        lines += [f"{name}-{n},{key}\n" for n, key in enumerate(["family", "family", "N/A"], 50)]
+        (sites.kits[name].path / "keys.csv").write_text("node,email\n" + "".join(lines))
+        sites.configure(name, known='"keys.csv"')
+
+
+@pytest.mark.parametrize("mode", ["secure", "refined"])
+def test_sites_find_their_known_pairs_by_keys_that_stay_private(holders, mode):
+    give_keys(holders, east=range(12), north=range(5, 20), west=range(9, 14))
+    settings = f"matching.mode={mode}", "matching.repeats=2", "rounds=3", "trust_region.steps=2"
+    results = holders.run(EXPERIMENT, *settings)
+    assert results.metrics["known_pairs"] == 7 + 3 + 5
+    for name, kit in holders.kits.items():
+        rows = read_table(next(kit.state.glob("runs/*/matches.csv")))
+        sure = {row[name] for row in rows if row["probability"] == "1.0000"}
+        assert sure == {f"{name}-{number}" for number in range(9, 12)}
+    assert sum(is_true(*row) for row in joined(holders)) > 45
+    sent = b"".join(pack(wire.read(reply)) for own in holders.replies.values() for reply in own)
+    assert b"example.org" not in sent.lower() and b"east-" not in sent
+    told = next(
+        wire.read(reply)["body"][0]["each"][0]["values"]
+        for request, reply in zip(holders.requests["east"], holders.replies["east"], strict=True)
+        if b"find_known" in pack(wire.read(request))
+    )
+    assert mode != "secure" or told == {1: 7, 2: 3}
+
+
+def test_keys_that_cannot_give_a_pair_are_reported(holders):
+    give_keys(holders, east=range(5))
+    with pytest.raises(fedlab.InputError, match="fewer than two sites list"):
+        holders.run(EXPERIMENT, "matching.known=absent.csv")
+    give_keys(holders, west=range(5, 10))
+    assert "no pair is known" in str(holders.run(EXPERIMENT, "rounds=1").summary["notes"])
+    (holders.kits["west"].path / "keys.csv").write_text("node,mail,phone\nwest-1,a,b\n")
+    with pytest.raises(fedlab.InputError, match="needs two columns"):
+        holders.run(EXPERIMENT)
