@@ -15,16 +15,18 @@ import numpy as np
 import pandas as pd
 from table import Table
 
-ROWS, TEST_ROWS, FACTORS, REPEATS = 32_561, 16_281, (1, 3, 10), 3
+ROWS, TEST_ROWS = 32_561, 16_281
+REPEATS = {1: 5, 3: 3, 10: 1}
+"""For each multiple of those rows."""
 LEVELS = 9, 16, 7, 15, 6, 5, 2, 42
 
 
 def against_scikit_learn(table: Table) -> None:
-    for factor in FACTORS:
+    for factor, repeats in REPEATS.items():
         with tempfile.TemporaryDirectory() as folder:
             rows, path = generated(factor * (ROWS + TEST_ROWS)), Path(folder, "rows.csv")
             rows.to_csv(path, index=False)
-            _measure(table, path, "label")
+            _measure(table, path, "label", repeats)
 
 
 def generated(rows: int) -> pd.DataFrame:
@@ -46,22 +48,28 @@ def generated(rows: int) -> pd.DataFrame:
     return pd.DataFrame(numbers | names | {"label": np.where(is_high, "yes", "no")})
 
 
-def _measure(table: Table, path: Path, label: str) -> None:
+def _measure(table: Table, path: Path, label: str, repeats: int) -> None:
     script = Path(__file__).with_name("with_trees.py")
     share = TEST_ROWS / (ROWS + TEST_ROWS)
     printed = subprocess.check_output(
-        [sys.executable, script, path, label, f"{share}", f"{REPEATS}"]
+        [sys.executable, script, path, label, f"{share}", f"{repeats}"]
     )
     found = json.loads(printed)
-    ours, theirs = found["fedlab_s"], found["reference_s"]
-    ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+    def seconds(key: str) -> str:
+        return f"{statistics.median(found[key]):.2f}"
+
+    def ratio(key: str) -> str:
+        return f"{np.median(np.divide(found[key], found['reference_s'])):.2f}"
+
     table.row(
         {
             "Training rows": f"{found['rows']:,}",
-            "fedlab, CPU s": f"{statistics.median(ours):.2f}",
-            "scikit-learn, CPU s": f"{statistics.median(theirs):.2f}",
-            "Ratio": f"**{ratio:.2f}**",
-            "With reading and the report": f"{statistics.median(found['whole_s']):.2f}",
+            "fedlab, CPU s": seconds("fedlab_s"),
+            "scikit-learn, CPU s": seconds("reference_s"),
+            "Ratio": f"**{ratio('fedlab_s')}**",
+            "With scores after every tree": ratio("scoring_s"),
+            "Reading and the report, CPU s": seconds("rest_s"),
             "fedlab's memory, MB": f"{found['megabytes']:.0f}",
             "AUROC": f"{found['fedlab_auroc']:.4f}",
             "scikit-learn's AUROC": f"{found['reference_auroc']:.4f}",
@@ -70,4 +78,4 @@ def _measure(table: Table, path: Path, label: str) -> None:
 
 
 if __name__ == "__main__":
-    _measure(Table(), Path(sys.argv[1]), sys.argv[2])
+    _measure(Table(), Path(sys.argv[1]), sys.argv[2], REPEATS[1])

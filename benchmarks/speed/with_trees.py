@@ -32,18 +32,20 @@ def main(path: str, label: str, test_share: str, repeats: str, folder: Path) -> 
     time.perf_counter = time.process_time  # so that a run's timing counts CPU seconds
     for repeat in range(int(repeats)):
         started = time.process_time()
-        run = fedlab.run(settings, out=folder / str(repeat), quiet=True)
-        found["whole_s"].append(time.process_time() - started)
+        run = fedlab.run(settings, "evaluate_every=100", out=folder / f"{repeat}", quiet=True)
+        found["fedlab_s"].append(run.summary["timing"]["rounds_s"])
+        found["rest_s"].append(time.process_time() - started - found["fedlab_s"][-1])
         if not repeat:
             found["megabytes"] = megabytes("VmHWM") - before
             train, test, categorical = _same_rows(settings, run.folder)
-        found["fedlab_s"].append(run.summary["timing"]["rounds_s"])
         model = HistGradientBoostingClassifier(
             early_stopping=False, categorical_features=categorical
         )
         started = time.process_time()
         model.fit(train.inputs.numpy(), train.targets.numpy())
         found["reference_s"].append(time.process_time() - started)
+        scoring = fedlab.run(settings, out=folder / f"scoring-{repeat}", quiet=True)
+        found["scoring_s"].append(scoring.summary["timing"]["rounds_s"])
     auroc = roc_auc_score(test.targets, model.decision_function(test.inputs.numpy()))
     scores = {"fedlab_auroc": run.metrics["test_auroc"], "reference_auroc": auroc}
     return found | scores | {"rows": len(train)}

@@ -25,6 +25,7 @@ from .pooling import pooled_bins
 from .training_rows import TrainingRows
 
 Sums = dict[str, np.ndarray]
+_MOST_CELLS = 1 << 20  # the search for the most edges stays below it
 
 
 @dataclass
@@ -92,9 +93,8 @@ class TreesClients(TabularClients[TreesExperiment]):
             raise SiteRule("only a simulation without masks adds up several clients at once.")
         asked = request.payload["asked"]
         group = Group((*request.clients,), asked["payload"], request.state_of)
-        total = Tensors(
-            {n: torch.from_numpy(own) for n, own in self.sums(asked["step"], group).items()}
-        )
+        sums = self.sums(asked["step"], group)
+        total = Tensors({name: torch.from_numpy(own) for name, own in sums.items()})
         ones = torch.ones(len(group.clients))
         yield _Joint(request.clients, total, ones, states=group.states or None)
 
@@ -105,7 +105,7 @@ class TreesClients(TabularClients[TreesExperiment]):
     def _counts(self, group: Group) -> Sums:
         """For the bin edges: the rows between each column's cuts, or at a site the people."""
         cuts, pool = Bins(**group.payload), self.data.train(group.clients)
-        cuts.check(self._columns)
+        cuts.check(self._columns, most=_MOST_CELLS)
         numbers, counts = pool.row_numbers(), np.zeros(cuts.starts[-1])
         people, least = self._people(numbers), self.min_count
         for column in np.flatnonzero(cuts.sizes > 2).tolist():
@@ -117,7 +117,7 @@ class TreesClients(TabularClients[TreesExperiment]):
             # A person counts once in a cell, however many of their rows it holds.
             pairs = np.unique(people * size + cuts.assign_column(column, values))
             whose, cells = np.divmod(pairs, size)
-            pooled = pooled_bins(cells.astype(np.uint16), whose, size, False, least)
+            pooled = pooled_bins(cells, whose, size, False, least)
             own[:] = headcount(pooled[cells], size, whose)
         return {"counts": counts}
 

@@ -56,5 +56,5 @@ class TrainingRows:
 
     def _pooled(self, column: int, rows: np.ndarray) -> np.ndarray:
         size, categorical = self._bins.sizes[column], self._bins.categorical[column]
-        bins, people = self._by_column[column][rows], self._people[rows]
+        bins, people = self._by_column[column][rows].astype(np.int64), self._people[rows]
         return pooled_bins(bins, people, size, categorical, self._least)

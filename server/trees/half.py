@@ -73,9 +73,8 @@ class TreesServer(TabularServer[TreesExperiment]):
         self._objective = Objective.of(task, schema)
         self._validation = Validation(schema, task, experiment.metrics)
         self._check_size(2 * len(self._features))  # at least, and already before any exchange
-        self._pools = dict.fromkeys(
-            ("test", "validation"), experiment.evaluation.pooled == "always"
-        )
+        always = experiment.evaluation.pooled == "always"
+        self._pools = {"test": always, "validation": always}
         if stopping := experiment.early_stopping:
             if not self.validators:
                 raise InputError(
@@ -94,9 +93,8 @@ class TreesServer(TabularServer[TreesExperiment]):
 
     def overview(self) -> Overview:
         overview = super().overview()
-        overview.facts["Inputs"] = re.sub(
-            r", encoded as [\d,]+", "", overview.facts["Inputs"], count=1
-        )
+        facts = overview.facts
+        facts["Inputs"] = re.sub(r", encoded as [\d,]+", "", facts["Inputs"], count=1)
         return overview
 
     def start(self) -> Tree:
@@ -128,9 +126,8 @@ class TreesServer(TabularServer[TreesExperiment]):
         if not (self._scores_ride and self.testers):
             return None
         model = Boosted.of(state)
-        asked = self._scoring(
-            _trees_from(len(model.forest) - 1, model), {"test": self._pools["test"]}
-        )
+        newest = _trees_from(len(model.forest) - 1, model)
+        asked = self._scoring(newest, {"test": self._pools["test"]})
         return replace(self._call(*self._jointly_if_possible(*asked)), read_only=True)
 
     def scores(self, reply: Reply) -> Metrics:
@@ -201,11 +198,10 @@ class TreesServer(TabularServer[TreesExperiment]):
             payload = _trees_from(grown if columns else max(grown - 1, 0), model)
             payload |= {"columns": columns, "goes_left": goes_left, "nodes": nodes}
             shapes = {"histograms": [len(nodes), int(model.bins.starts[-1]), 1 + 2 * outputs]}
-            sums = self._sum(
-                federation, "histograms", shapes | ({} if columns else {"loss": []}), payload
-            )
-            if not columns:
-                losses.append(float(sums["loss"]))
+            if columns:
+                return self._sum(federation, "histograms", shapes, payload)["histograms"]
+            sums = self._sum(federation, "histograms", shapes | {"loss": []}, payload)
+            losses.append(float(sums["loss"]))
             return sums["histograms"]
 
         tree, nodes = grow(ask, model.bins, outputs, self.experiment.trees, self._least == 1)

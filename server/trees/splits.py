@@ -39,7 +39,7 @@ class Splits:
 
 def best_splits(histograms: np.ndarray, bins: Bins, settings: Trees) -> Splits:
     """Of equal splits the first wins."""
-    nodes, total = len(histograms), histograms[:, : bins.starts[1]].sum(axis=1)
+    nodes, total = len(histograms), np.einsum("nbs->ns", histograms[:, : bins.starts[1]])
     gradients, hessians = total[:, 1:].reshape(nodes, 2, -1).swapaxes(0, 1)
     unsplit = (gradients**2 / (hessians + settings.l2)).sum(axis=1)
     columns, merits = np.full(nodes, LEAF, np.int32), unsplit + settings.min_gain

@@ -46,17 +46,17 @@ class Bins:
         first = self.starts[column] - 2 * column
         return self.edges[first : first + self.sizes[column] - 2]
 
-    def check(self, columns: int) -> None:
+    def check(self, columns: int, most: int = MAX_BINS) -> None:
         """Compiled loops trust these numbers, so those from a message or a file pass here first."""
         sizes = self.sizes
         fits = sizes.shape == self.categorical.shape == (columns,) and sizes.dtype == np.int64
-        fits = fits and bool(((sizes >= 2) & (sizes <= MAX_BINS + 1)).all())
+        fits = fits and bool(((sizes >= 2) & (sizes <= most + 1)).all())
         if not (fits and self.edges.shape == ((sizes - 2).sum(),)):
             raise ValueError("the bins do not fit the columns")
 
     def assign(self, values: np.ndarray) -> np.ndarray:
         """From rows by columns of float32 values, to their bins."""
-        binned = np.empty(values.shape, np.uint16)
+        binned = np.empty(values.shape, np.uint8 if self.sizes.max() <= 256 else np.uint16)
         for column, own in enumerate(values.T):
             binned[:, column] = self.assign_column(column, own)
         return binned

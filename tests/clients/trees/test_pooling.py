@@ -13,7 +13,7 @@ from fedlab.workloads.trees.model import Boosted
 
 
 def reported(rows, categorical):
-    bins = np.repeat(np.arange(len(rows)), rows).astype(np.uint16)
+    bins = np.repeat(np.arange(len(rows)), rows)
     pooled = pooled_bins(bins, np.arange(len(bins)), len(rows), categorical, 5)
     return np.bincount(pooled[bins], minlength=len(rows)).tolist()
 
@@ -38,7 +38,7 @@ def test_every_reported_bin_holds_enough_people_however_many_rows_each_has(categ
     rng = np.random.default_rng(0)
     for _ in range(300):
         people = np.repeat(np.arange(count := rng.integers(5, 40)), rng.geometric(0.4, count))
-        bins = rng.choice(12, len(people), p=rng.dirichlet(np.ones(12))).astype(np.uint16)
+        bins = rng.choice(12, len(people), p=rng.dirichlet(np.ones(12)))
         sent = pooled_bins(bins, people, 12, categorical, 5)[bins]
         assert min(len({*people[sent == own]}) for own in {*sent}) >= 5
 

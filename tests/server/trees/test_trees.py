@@ -39,6 +39,19 @@ def test_one_client_and_four_grow_the_same_trees(run, path, label):
     assert losses == sorted(losses, reverse=True) and losses[-1] < 0.7 * losses[0]
 
 
+def test_a_column_may_have_more_bins_than_a_byte_holds(run, tmp_path):
+    codes = np.arange(12_000) % 300
+    rows = pd.DataFrame({"code": [f"c{code}" for code in codes], "y": codes % 7 == 0})
+    rows.assign(x=np.random.default_rng(0).random(len(rows))).to_csv(
+        tmp_path / "rows.csv", index=False
+    )
+    data = {"path": str(tmp_path / "rows.csv"), "label": "y", "max_categories": 300}
+    found = run(
+        {"workload": "trees", "rounds": 1, "data": data, "trees": {"bins": 4096, "depth": 1}}
+    )
+    assert found.metrics["test_auroc"] == 1 and found.state_dict()["bins/sizes"][1] > 2000
+
+
 def test_masks_and_the_number_of_workers_change_no_bit(run, path, messages):
     experiment = boosting(path, rounds=2, trees={"depth": 3})
     masked = run(experiment, "secure_aggregation={}")

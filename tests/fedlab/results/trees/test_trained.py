@@ -79,6 +79,7 @@ def test_compare_sets_each_sites_own_trees_beside_the_federations(run, tmp_path)
     assert table["alone"]["large"] == pytest.approx(by_itself.metrics["test_rmse"], rel=0.15)
 
 
+@pytest.mark.long
 def test_a_site_that_is_left_out_is_scored_by_the_trees_of_the_others(run, tmp_path):
     (folder := tmp_path / "sites").mkdir()
     for seed, name in enumerate("ab"):
