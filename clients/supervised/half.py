@@ -177,8 +177,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
         statistics, apart = self._scorer.statistics if wanted else None, wanted == "apart"
         evaluator = Evaluator(self._learner, load, self._score, split, statistics, self._data.train)
         evaluator.function, evaluator.features = self._own_scoring, self._features
-        evaluator.min_count = self.node.disclosure.min_count
-        evaluator.people = self._data.people(TEST if split == "test" else VALIDATION)
+        people = self._data.people(TEST if split == "test" else VALIDATION)
         final = evaluator
         if self.experiment.evaluation.pooled != "never":  # a later call will ask for them
             final = replace(evaluator, statistics=self._scorer.statistics)
@@ -188,7 +187,7 @@ class SupervisedClients(LearningClients[SupervisedExperiment]):
             every = evaluator.run(request, apart)
         for found in every:
             if isinstance(found, Scored) and wanted:
-                self._share(found, apart, least_rows(evaluator.people, evaluator.min_count))
+                self._share(found, apart, least_rows(people, self.node.disclosure.min_count))
             yield found
 
     def _is_final(self, evaluator: Evaluator, request: Request) -> bool:

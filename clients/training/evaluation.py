@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +10,6 @@ from fedlab.base.randomness import seeded_globals
 from fedlab.base.tensors import is_finite
 from fedlab.core import Groups, InputError, Pool, Tensors, Update
 from fedlab.core.scoring import Scores
-from fedlab.core.small_groups import reported_sum
 from fedlab.plugins.functions import UserFunction
 from fedlab.protocol.updates import Dropped, StackedUpdates
 from fedlab.protocol.workload import Request
@@ -50,10 +48,6 @@ class Evaluator:
     function: UserFunction | None = None
     """The user's own scoring, which takes the place of `score` and `statistics`."""
     features: FeatureCache | None = None
-    min_count: int = 1
-    """Above 1 only at a real site, which is one client."""
-    people: np.ndarray | None = None
-    """The person in each of that client's rows."""
 
     def run(self, request: Request, apart: bool = False) -> Iterator[Scored | Dropped]:
         chunks = ChunkQueue(self._chunks(request.clients, apart))
@@ -118,12 +112,7 @@ class Evaluator:
                 models = self._own_models(request, clients) if prefix == f"{self.split}_" else None
                 cache = None if models else self.features
                 features = cache.for_scoring(self.split, clients, pool) if cache else None
-                by_row: dict[str, np.ndarray] | None = {} if self.min_count > 1 else None
-                own, tables[prefix] = row_sums(
-                    network, clients, pool, *asked, models, features, by_row
-                )
-                for name, values in (by_row or {}).items():
-                    own.sums[name][0] = reported_sum(values, self.people, self.min_count)
+                own, tables[prefix] = row_sums(network, clients, pool, *asked, models, features)
             scores.sums |= {prefix + name: total for name, total in own.sums.items()}
             scores.counts |= {prefix + name: count for name, count in own.counts.items()}
         everything = [*scores.sums.values(), *tables.flat().values()]

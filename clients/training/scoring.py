@@ -70,12 +70,10 @@ def row_sums(
     batch_size: int = 32,
     models: RowModels | None = None,
     features: Tensor | None = None,
-    by_row: dict[str, np.ndarray] | None = None,
 ) -> tuple[Scores[Tensor], Tensors]:
     """Each client's sums of the scores, and the statistics of all their rows together.
 
-    `features` are what the network's frozen body makes of each row. `by_row` is filled with each
-    row's scores, in the order of `pool.row_numbers()`.
+    `features` are what the network's frozen body makes of each row.
     """
     network.module.eval()
     numbers = torch.from_numpy(pool.row_numbers())
@@ -96,8 +94,6 @@ def row_sums(
             outputs = network(rows.inputs if features is None else {FEATURES: features[block]})
         for name, values in score(outputs, rows, np.array(clients)[place]).items():
             add(found.sums, name, place, values.nan_to_num() if skip_nan else values)
-            if by_row is not None:
-                by_row.setdefault(name, np.zeros(len(numbers)))[block] = values.double().cpu()
             if skip_nan:
                 add(found.counts, name, place, ~values.isnan())
         if statistics:

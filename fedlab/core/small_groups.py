@@ -38,20 +38,6 @@ def to_withhold(exact: Mapping[str, Tensor], pooled: Mapping[str, Tensor], least
     return unsafe + [name for name in pooled if _BY_BIN.get(name) in unsafe]
 
 
-def reported_sum(values: np.ndarray, people: np.ndarray | None, min_count: int) -> float:
-    """The sum of one value for each row. If they are all 0 or 1, as for the accuracy, it counts
-    two groups. Where either is small, the nearest count that may be told takes its place."""
-    total, rows = float(values.sum()), len(values)
-    if min_count == 1 or not np.isin(values, (0, 1)).all():
-        return total
-    whose = np.arange(rows) if people is None else people
-    if not any(0 < len(np.unique(whose[values == side])) < min_count for side in (0, 1)):
-        return total
-    least = least_rows(people, min_count)
-    allowed = [0, least, rows - least, rows] if rows >= 2 * least else [0, rows]
-    return float(min(allowed, key=lambda count: abs(count - total)))
-
-
 def pooled_labels(tables: Mapping[str, Tensor], least: int, by_sign: bool) -> dict[str, Tensor]:
     """The tables of `count_labels`, with `spread`: each bin's rows times their standard deviation.
 

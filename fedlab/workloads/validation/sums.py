@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedlab.core import Metric, Metrics, Plot, Reply, Rows, Schema, Task, find, scoring
 from fedlab.core.scoring import Scores
-from fedlab.core.small_groups import least_rows, reported_sum
+from fedlab.core.small_groups import least_rows
 from fedlab.data.sensitive import groups_of
 from fedlab.protocol.disclosure import Disclosure
 from fedlab.protocol.findings import Finding
@@ -56,7 +56,7 @@ class Validation:
         sums: dict[str, Any] = {ROWS: rows, SITES: rows > 0}
         sums[POOLING] = rows > 0 and rules.min_count > 1
         for name, values in means.items():
-            sums[MEAN + name] = reported_sum(values.double().numpy(), people, rules.min_count)
+            sums[MEAN + name] = values.double().sum()
         for name, table in tables.items():
             sums[name], sums[WITHHELD + name] = table.numpy(), rows > 0 and name in withheld
         return {name: np.asarray(own, np.float64) for name, own in sums.items()}

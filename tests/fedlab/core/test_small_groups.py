@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedlab.core import Schema
-from fedlab.core.small_groups import least_rows, reported_sum
+from fedlab.core.small_groups import least_rows
 from fedlab.protocol.disclosure import Disclosure
 from fedlab.workloads.validation.predictor import Predictions
 from fedlab.workloads.validation.sums import Validation
@@ -73,9 +73,10 @@ def test_the_threshold_counts_people():
     assert few["withheld:scores"] and not few["scores"].any()
     nothing = TWO.sums(Predictions(scores[:12], events[:12], people[:12]), RULES)
     assert not any(own.any() for own in nothing.values())
-    assert reported_sum(1.0 * (people >= 2), people, 5) == 180  # six errors of two people
 
 
-@pytest.mark.parametrize(("errors", "told"), [(0, 0), (2, 0), (3, 5), (5, 5), (7, 7), (98, 100)])
-def test_a_small_count_of_errors_is_rounded(errors, told):
-    assert reported_sum(1.0 * (np.arange(100) >= errors), None, 5) == 100 - told
+@pytest.mark.parametrize("errors", [0, 1, 3, 8])
+def test_a_threshold_leaves_the_accuracy_exact(errors):
+    events = np.arange(8) % 2 == 0
+    scores = np.where(events ^ (np.arange(8) < errors), 2.0, -2.0)
+    assert TWO.sums(Predictions(scores, events), RULES)["mean:accuracy"] == 8 - errors
