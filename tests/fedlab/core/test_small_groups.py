@@ -27,8 +27,8 @@ def test_two_classes(rows, mean, signal, seed):
     scores = rng.normal(mean + signal * (events - 0.5))
     scores = scores.round(seed % 4)  # with ties, and scores of exactly 0
     sent = TWO.sums(Predictions(scores, events), RULES)
-    n, hits, histograms = sent["scored:rows"], sent["mean:accuracy"], sent["scores"][0]
-    assert_none_is_small(n, hits, n - hits, histograms, n - histograms.sum(1))
+    n, histograms = sent["scored:rows"], sent["scores"][0]
+    assert_none_is_small(n, histograms, n - histograms.sum(1))
     assert not sent["spread"][sent["scores"] == 0].any()
     assert sent["withheld:scores"] == (
         rows >= 5 and any(0 < (events == y).sum() < 5 for y in (0, 1))
