@@ -171,15 +171,17 @@ def _key_text(key: Any) -> str:
 
 
 def read_raw(source: str | PathLike[str]) -> Raw:
-    """A built-in experiment or a file, as it is written. A project's folder is a Flower app."""
+    """A built-in experiment or a file, as it is written. A project's folder is a Flower app, and
+    a workload's name is that workload with its defaults."""
     builtins = builtin_experiments()
     path = resolved(builtins.get(source, source) if isinstance(source, str) else source)
     if os.path.isfile(path / "pyproject.toml"):  # noqa: PTH113 (never raises)
         return {"workload": "flower-app", "folder": str(path)}
     if not path.suffix and len(Path(source).parts) == 1 and not path.exists():
-        raise InputError(
-            f"'{source}' is no file and no built-in experiment. {suggest(path.name, builtins)}"
-        )
+        if source in (workloads := registry.names("workload")):
+            return {"workload": source}
+        hint = suggest(path.name, sorted({*builtins, *workloads}))
+        raise InputError(f"'{source}' is no file and no built-in experiment. {hint}")
     text = read_text(path, MAX_FILE_BYTES)
     check_dotted_keys(text, path)
     try:

@@ -1,5 +1,6 @@
 """The sites' own estimates, their random-effects summary, and the forest plot of both."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 MAX_PANELS = 12
 MAX_LINES = 160
 """Of all panels together."""
+_TITLE_WIDTH = 50
 
 
 def site_findings(
@@ -87,7 +89,8 @@ def _figure(panels: Mapping[str, list[Interval]], pooled: Coefficients) -> list[
         for place, title in enumerate(titles, 1):
             axes = figure.add_subplot(down, across, place)
             draw_intervals(axes, panels[title], pooled.measure, bool(pooled.ratio), alike=True)
-            axes.set_title(title, fontweight="bold", fontsize=9, wrap=True)
+            # Matplotlib's own wrapping would read text between dollar signs as a formula.
+            axes.set_title(textwrap.fill(title, _TITLE_WIDTH), fontweight="bold", fontsize=9)
 
     remarks = [
         "A square is a site's own estimate, and its size the site's weight. A site has no "

@@ -52,8 +52,6 @@ class DescribeExperiment(TabularExperiment):
         found = super().defaults(raw)
         if "data" in found:
             found["data"]["max_categories"] = MAX_LEVELS
-        if not ({"clients", "secure_aggregation"} & raw.keys() or "clients" in found):
-            found["clients"] = {"count": 1}  # columns for random shares of a file would say nothing
         return found
 
     def round_limit(self) -> int:

@@ -46,6 +46,9 @@ class TabularExperiment(Experiment):
         with suppress(InputError):  # validation reports it, with the key
             if issubclass(DataSource.chosen_by(table(raw, "data"))[1], TableSource):
                 found = counted_clients(raw, TableSource.with_optional_labels)
+                if not (found or {"clients", "secure_aggregation"} & raw.keys()):
+                    # Random shares of a file would be reported as sites, and be Cox's strata.
+                    found = {"clients": {"count": 1}}
                 return found | {"data": {"test_fraction": 0.0}}
         return {}
 

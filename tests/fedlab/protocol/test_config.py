@@ -116,3 +116,11 @@ def test_flowers_override_text_splits_outside_quotes_and_brackets():
         "e=o'brien",
         "f=2",
     )
+
+
+def test_a_workloads_name_is_an_experiment_with_its_defaults():
+    assert load_experiment("glm", ["glm.formula=y ~ x"]).workload == "glm"
+    with pytest.raises(InputError, match=r"survival\.time is missing"):
+        load_experiment("survival")
+    with pytest.raises(InputError, match="Did you mean 'survival'"):
+        load_experiment("survivel")

@@ -244,8 +244,8 @@ def test_held_out_rows_are_scored_and_not_fitted(fit):
 
 
 def test_the_report_shows_the_table_and_both_figures(tmp_path):
-    rows = ROWS.rename(columns={"age": "=<b>$age"})
-    experiment = glm("ill ~ `=<b>$age`") | write_sites(rows, tmp_path / "data")
+    rows = ROWS.rename(columns={"age": "=<b>$age_$"})  # no formula that Matplotlib could parse
+    experiment = glm("ill ~ `=<b>$age_$`") | write_sites(rows, tmp_path / "data")
     results = fedlab.run(experiment, out=tmp_path / "run", quiet=True)
     page = (results.folder / "report.html").read_text()
     assert page.count("data:image/png") == 2 and "odds ratio (95% CI)" in page

@@ -94,6 +94,16 @@ def test_concordance_counts_every_kind_of_tie(seed):
     assert right / pairs == pytest.approx(concordance_index(time, -eta, event))
 
 
+def test_one_file_is_one_stratum(tmp_path, no_figures):
+    (rows := study("rossi", 1)).to_csv(path := tmp_path / "rossi.csv", index=False)
+    given = survival("week", "arrest", formula="fin + age")["survival"]
+    overrides = {"data.path": str(path), "survival": given}
+    results = fedlab.run("survival", overrides, out=tmp_path / "run", quiet=True)
+    wanted = cox(rows, "week", "arrest", "fin + age").params_
+    assert table(results).estimate.to_dict() == pytest.approx(wanted.to_dict(), abs=1e-7)
+    assert not (results.folder / "site_estimates.csv").exists()
+
+
 def test_a_step_rounds_times_up_and_curves_need_no_formula(fit):
     results = fit(ROWS, survival(event="I(died == 1)", by="site", step=30.0))
     east = ROWS[ROWS.hospital == "east"]
