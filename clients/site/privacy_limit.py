@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fedlab.core import Node, Property, accounting
+from fedlab.core import Node, Property, SiteRule, accounting
 from fedlab.core.transform import Privacy
 
-from .confinement import SiteRule
 from .ledger import Ledger
 
 ACCEPTED = "local,dp-sgd,dicesgd"

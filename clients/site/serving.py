@@ -113,7 +113,7 @@ def _in_turn(folder: Path, order: list[int]) -> Iterator[None]:
 
 
 def _labels(request: Tree) -> ConfigRecord:
-    """For the site's log of what left it."""
+    """The worker of release 1 reads these for its log of what left the site."""
     labels = ConfigRecord({"run": request["run"]["id"]})
     if calls := (request["body"] or {}).get("calls"):
         labels["round"] = max(int(call["round"]) for call in calls)

@@ -9,7 +9,14 @@ from fedlab.base.errors import InputError
 from fedlab.protocol.disclosure import Shareable, SiteRule
 from fedlab.protocol.workload import Node
 
-from .column_rules import MANY_LEVELS, looks_like_identifier, private_levels
+from .column_rules import (
+    MANY_LEVELS,
+    holds_record_numbers,
+    is_named_like_identifier,
+    looks_like_identifier,
+    named_identifiers,
+    private_levels,
+)
 from .partition import Partitioner
 from .table import NoColumn, Table
 
@@ -48,15 +55,19 @@ def said_by_site(name: str, own: Node, node: Node) -> Iterator[None]:
 
 def vet_label(table: Table, listed: bool) -> None:
     """The names of classes leave the site, unless the run has `listed` them itself."""
-    if table.task != "classification" or listed:
+    if listed or not table.labels:
         return
-    name = table.labels[0]
-    if table.label_is_guess and (name in table.private or looks_like_identifier(table, name)):
+    name, has_classes = table.labels[0], table.task == "classification"
+    if table.label_is_guess and (
+        is_named_like_identifier(table, name)
+        or holds_record_numbers(table, name)
+        or (has_classes and (name in table.private or looks_like_identifier(table, name)))
+    ):
         raise BadGuess(
             f"the label was guessed to be the last column, '{name}', which looks like an "
             "identifier. Set data.label."
         )
-    if name in table.private:
+    if has_classes and name in table.private:
         raise SiteRule(
             f"the label '{name}' {MANY_LEVELS}. Check data.label, or list all classes in "
             "data.class_names."
@@ -69,6 +80,11 @@ def private_inputs(train: Table, node: Node) -> list[str]:
     found = [name for name in private_levels(train) if name in inputs]
     for name in found:
         node.note(Shareable(f"Left out the column '{name}': it {MANY_LEVELS}."))
+    for name in named_identifiers(train, node.disclosure):
+        if name in inputs and name not in found:
+            why = "it seems to name people, and the site's `columns` does not list it"
+            node.note(Shareable(f"Left out the column '{name}': {why}."))
+            found.append(name)
     return found
 
 

@@ -1,6 +1,7 @@
 """Which columns of a site's file a run may use, and whose values must stay at the site."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,11 @@ from .table import Table, as_categories
 
 MANY_LEVELS = "has more levels than the site's max_levels, and its `columns` does not list it"
 _FEW_CLASSES = 20
+_FEW_NAMES = 4
+_NAMES_A_PERSON = re.compile(
+    r"(patient|person|subject|participant) ?(id|name|no|number)"
+    r"|patient|person|participant|id|mrn|ssn|((first|last|full|sur) ?)?name"
+)
 _FIND_HEADER = "header", "separator", "missing"
 
 
@@ -25,6 +31,9 @@ def read_allowed(
 ) -> Table | None:
     """A file's table, as far as the site lets a run use it."""
     options = {**options, "ignore": [*options["ignore"], *rules.never]}
+    if rules.columns and not options.get("only"):  # a bad cell in another column is then no error
+        ignored = tuple(options["ignore"])
+        options["only"] = [name for name in rules.columns if not _among(name, ignored)]
     if person := rules.person:
         options["text_columns"] = [*options["text_columns"], person]
         options["ignore"] = [name for name in options["ignore"] if not _among(name, (person,))]
@@ -95,9 +104,35 @@ def private_levels(table: Table) -> list[str]:
 
 
 def looks_like_identifier(table: Table, name: str) -> bool:
-    """Whether most values are those of one row, or many values those of a few rows each."""
+    """Of a column of classes: whether most values are those of one row, or many values those of a
+    few rows each."""
     levels = _levels(table, table.positions([name])[0])
     return (levels > 2 and len(table) < 2 * levels) or _FEW_CLASSES < levels > len(table) / 10
+
+
+def is_named_like_identifier(table: Table, name: str) -> bool:
+    """A small site's patients are fewer than max_levels, and their visits pass its threshold."""
+    is_named = _NAMES_A_PERSON.fullmatch(folded_column(name))
+    return bool(is_named) and _levels(table, table.positions([name])[0]) > _FEW_NAMES
+
+
+def holds_record_numbers(table: Table, name: str) -> bool:
+    """Whether all values end in six digits or more, and are as long. Prices mostly end in 0."""
+    texts = as_categories(*table.column(name))[0].categories or ()
+    return (
+        len(texts) > _FEW_NAMES
+        and len({*map(len, texts)}) == 1
+        and all(re.fullmatch(r"\D*\d{6,}", text) for text in texts)
+        and 2 * sum(text.endswith("0") for text in texts) < len(texts)
+    )
+
+
+def named_identifiers(table: Table, rules: Disclosure) -> list[str]:
+    """Columns of levels that seem to name people, at a site whose threshold counts rows."""
+    if rules.min_count == 1 or rules.person or rules.release_1:
+        return []
+    unlisted = (c for c in table.columns if not _among(c.name, rules.columns or ()))
+    return [c.name for c in unlisted if c.categories and is_named_like_identifier(table, c.name)]
 
 
 def _among(name: str, names: tuple[str, ...]) -> bool:

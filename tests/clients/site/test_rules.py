@@ -96,6 +96,45 @@ def test_a_column_with_many_levels_leaves_only_if_it_is_listed(opened, frame):
     assert "code" not in names(opened(frame, where="row < 20"))  # a filter makes them no fewer
 
 
+def test_a_bad_cell_in_a_column_that_is_not_listed_is_no_error(opened, frame):
+    frame["lab"] = [*range(199), "see note"]
+    rules = 'columns = ["ward", "days", "y"]\nperson = "patient id"\n[rename]\nday = "days"'
+    assert names(opened(frame, rules)) == ["days", "ward"]
+    with pytest.raises(InputError, match="'lab' holds 'see note'"):
+        opened(frame, 'columns = ["lab", "ward", "y"]')
+    assert names(opened(frame, 'columns = ["lab", "ward", "y"]', ignore="lab")) == ["ward"]
+
+
+def test_the_few_patients_of_a_small_site_are_not_named(opened, frame):
+    frame["Patient ID"] = [f"P{number // 20}" for number in range(200)]
+    assert "Patient ID" not in names(opened(frame))
+    assert len(told(opened(frame, 'columns = ["patient id", "y"]'), "Patient ID")) == 10
+    frame = frame.rename(columns={"Patient ID": "patient type"})
+    assert len(told(opened(frame), "patient type")) == 10
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_refused"),
+    [
+        ("case", 777_000_000 + np.arange(200), True),
+        ("case", 777_000_000 + np.arange(200) // 20, True),
+        ("case", [f"H-{123_456 + number // 20}" for number in range(200)], True),
+        ("MRN", np.arange(200) // 20, True),
+        ("price", 100_000 + 500 * np.arange(200), False),
+        ("Name", [f"Iris-{number % 3}" for number in range(200)], False),
+    ],
+)
+def test_a_guessed_label_is_refused_by_its_name_or_its_form(
+    opened, frame, name, values, is_refused
+):
+    frame[name] = values
+    if is_refused:
+        with pytest.raises(SiteRule, match="looks like an identifier"):
+            opened(frame, label=None)
+    else:
+        assert opened(frame, label=None).tables[TRAIN].labels == [name]
+
+
 def test_thresholds_count_people(opened, frame):
     frame.loc[:15, "ward"] = "rare"
     assert told(opened(frame, test_fraction=0), "ward")["rare"] == 16
