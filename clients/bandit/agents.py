@@ -70,9 +70,7 @@ class Agents(LearningClients[BanditExperiment]):
     @shard_step
     def evaluate(self, request: Request) -> Iterator[StackedUpdates | Dropped]:
         self._require_scoring()
-        return Evaluator(
-            self._learner, self._world.test, self._score, min_count=self.node.disclosure.min_count
-        ).run(request)
+        return Evaluator(self._learner, self._world.test, self._score).run(request)
 
     def _has_rows(self, client: Client) -> bool:
         return "log" in (client.state or {}) or len(self._contexts(client.id, client.round)) > 0
