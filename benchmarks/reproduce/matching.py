@@ -63,14 +63,12 @@ def accuracy() -> None:
 
 def whitening() -> None:
     header("Pair", "match_accuracy, pooled", "own")
-    cases = [(title, 0.0) for title in ("yeast 0 and 5", "yeast 0 and 25", "arenas5", "Douban")]
-    for title, known in [*cases, ("Douban", 0.1)]:
+    for title in ("yeast 0 and 25", "arenas5", "Douban"):
         if pair := public(title):
             runs: dict[str, list[fedlab.Results]] = {"pooled": [], "own": []}
             for seed, how in product(range(5), runs):
-                with shuffled(pair, seed, known) as own:
+                with shuffled(pair, seed) as own:
                     runs[how] += over_seeds(own, f"matching.whitening={how}", seeds=[seed])
-            title += f", {known:.0%} known" * bool(known)
             row(title, *(spread(own, "match_accuracy") for own in runs.values()))
 
 

@@ -32,7 +32,7 @@ class Calibration(NamedTuple):
 
 
 CALIBRATIONS = {
-    "secure": Calibration(2.63, 6.22, -4.91),
+    "secure": Calibration(2.76, 5.18, -4.32),
     "refined": Calibration(2.31, 5.97, -4.85),
 }
 

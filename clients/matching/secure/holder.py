@@ -27,6 +27,7 @@ class Profile:
     has_attributes: bool
     has_prices: bool
     buckets: int
+    starts_with_sketch: bool = False
 
 
 @dataclass
@@ -52,7 +53,8 @@ class Holder:
     def __init__(self, profile: Profile, link: Link, saved: Tree) -> None:
         self._profile, self._link = profile, link
         known, nodes = profile.known, len(profile.features)
-        first = {"prices": np.zeros(nodes - len(known)), "anchors": [known] if len(known) else []}
+        anchors = [known] if profile.starts_with_sketch else []
+        first = {"prices": np.zeros(nodes - len(known)), "anchors": anchors}
         self.memory = Memory(**saved or first)
         self.cached: Scores | None = None
         """It saves work between the pieces of a pass, and can be made again from the memory."""

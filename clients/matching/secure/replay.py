@@ -15,6 +15,7 @@ from ..known import known_pairs
 from ..party import simulated_credentials
 from .holder import NO_NODES, nodes_left, slot_nodes
 from .link import Link, shared_key
+from .vectors import starts_with_sketch
 
 
 class Replay:
@@ -54,9 +55,9 @@ class Replay:
         nodes = self._left(seen["matching"], party, NO_NODES)[order]
         among = adjacency[nodes][:, nodes].sorted_indices()
         a, b, _ = self._matchings[seen["matching"]]
-        buckets = min(BUCKETS, self._nodes[a], self._nodes[b])
-        if seen["header"]["number"][1] == 1 and len(nodes) == self._nodes[party]:  # no anchor yet
-            buckets = 0
+        sizes, known = (self._nodes[a], self._nodes[b]), self._nodes[party] - len(nodes)
+        is_sketched = seen["header"]["number"][1] > 1 or starts_with_sketch(known, sizes)
+        buckets = min(BUCKETS, *sizes) if is_sketched else 0
         noise = rng.integers(1 << RING_BITS, size=seen["vectors"].shape, dtype=np.uint32)
         return _attack(among, seen["vectors"], buckets, rng), _attack(among, noise, buckets, rng)
 

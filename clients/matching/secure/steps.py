@@ -108,11 +108,13 @@ class SecureSteps(Party):
                 table = count_table(graph, agreed["numeric"], agreed["secure"]["counts"])
                 orbits = self._orbits(client)
                 self._features[key] = vectors.features(graph.adjacency, orbits, table, larger)
+        known = client.state.get("known", {}).get(peer, NO_NODES)
         return Profile(
             graph.adjacency,
             self._features[key],
-            known=client.state.get("known", {}).get(peer, NO_NODES),
+            known,
             has_attributes=bool(agreed["numeric"]),
             has_prices=larger is None,
             buckets=min(BUCKETS, *sizes),
+            starts_with_sketch=vectors.starts_with_sketch(len(known), sizes),
         )

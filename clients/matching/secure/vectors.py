@@ -22,6 +22,7 @@ SKETCH_WEIGHT, SKETCH_WEIGHT_WITH_ATTRIBUTES = 0.75, 0.5
 REMEMBERED_ROUNDS, MEMORY = 4, 0.6
 TOP_LEVEL = 55
 """Of a score of 1. With an offset of 1 and rounding of 2, 32 such weights add up to 2⁶³."""
+FIRST_ANCHOR_SHARE = 0.05
 MAX_PRICE, FIRST_BAR = 4, 41.0
 
 
@@ -37,6 +38,11 @@ def features(
         degrees = degree_column(adjacency, larger)
         found = _weighted([found, degrees], [1 - DEGREE_WEIGHT, DEGREE_WEIGHT])
     return found
+
+
+def starts_with_sketch(known: int, sizes: Sequence[int]) -> bool:
+    """A few known pairs would leave most sketches empty, and drown the features in round 1."""
+    return known >= FIRST_ANCHOR_SHARE * min(sizes)
 
 
 def anchor_codes(nodes: int, anchors: list[np.ndarray], buckets: int, key: Key) -> np.ndarray:

@@ -53,7 +53,7 @@ def test_known_pairs_are_kept_and_left_out_of_the_scores(run, tmp_path, mode):
     assert any("known.csv: line 14 is left out" in note for note in results.summary["notes"])
 
 
-@pytest.mark.parametrize("mode", ["secure", "refined"])
+@pytest.mark.parametrize("mode", ["secure", pytest.param("refined", marks=pytest.mark.long)])
 def test_three_graphs_with_a_partial_table_and_two_runs(run, tmp_path, mode):
     names = "alpha", "bravo", "delta"
     experiment = write_graphs(tmp_path, *names, graph=random_graph(60))
@@ -65,6 +65,15 @@ def test_three_graphs_with_a_partial_table_and_two_runs(run, tmp_path, mode):
         f"alpha-{number}" for number in range(3)
     }
     assert results.metrics["known_pairs"] == 10 and results.metrics["match_accuracy"] > 0.8
+
+
+def test_one_known_pair_does_not_drown_the_features(run, tmp_path):
+    experiment = write_graphs(tmp_path, "alpha", "bravo") | {"rounds": 1}
+    none, one = (
+        run(experiment, "matching.mode=secure", given).metrics["match_accuracy"]
+        for given in ({}, write_known(tmp_path, *pairs([50])))
+    )
+    assert one > none - 0.1 > 0.6
 
 
 def test_a_table_may_know_everything_but_not_contradict_itself(run, tmp_path):
@@ -104,7 +113,7 @@ def test_a_second_run_adds_a_probability_and_changes_no_match(run, tmp_path, mod
     assert not any("none can be trusted" in note for note in twice.summary["notes"])
 
 
-@pytest.mark.parametrize("mode", ["secure", "refined"])
+@pytest.mark.parametrize("mode", ["secure", pytest.param("refined", marks=pytest.mark.long)])
 def test_unrelated_graphs_get_a_warning(run, tmp_path, mode):
     for seed, name in enumerate(["alpha", "bravo"]):
         graph = noisy_copy(nx.gnm_random_graph(200, 1000, seed=seed), name)

@@ -107,7 +107,7 @@ def give_keys(sites, **numbers):
         sites.configure(name, known='"keys.csv"')
 
 
-@pytest.mark.parametrize("mode", ["secure", "refined"])
+@pytest.mark.parametrize("mode", ["secure", pytest.param("refined", marks=pytest.mark.long)])
 def test_sites_find_their_known_pairs_by_keys_that_stay_private(holders, mode):
     give_keys(holders, east=range(12), north=range(5, 20), west=range(9, 14))
     settings = f"matching.mode={mode}", "matching.repeats=2", "rounds=3", "trust_region.steps=2"
