@@ -31,7 +31,7 @@ def own_fit(
     """The estimates and their standard errors. An error of 0 marks a coefficient that these rows
     do not determine. The intercept is that of centred columns."""
     estimates, errors = np.zeros((2, rows.x.shape[1]))
-    if len(rows) < 2 or not np.ptp(rows.outcomes[:, -1]):
+    if len(rows) < 2 or not likelihood.is_informative(rows.outcomes):
         return estimates, errors
     x, start = rows.x.copy(), estimates.copy()
     if has_intercept:

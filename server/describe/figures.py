@@ -11,7 +11,7 @@ from fedlab.data.wording import short
 from fedlab.protocol.findings import ResultFigure
 
 from .cohort import GROUP, OVERALL, SITE, Cohort, Variable
-from .differences import AT_LEAST, largest_difference
+from .differences import ABOUT, AT_LEAST, largest_difference
 from .tables import HIDDEN, as_date, quartiles_of
 
 if TYPE_CHECKING:
@@ -144,7 +144,8 @@ def _shares(cohort: Cohort, axes: "Axes", variable: Variable) -> None:
     axes.legend(
         loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=7, handlelength=1
     )
-    axes.set(xlim=(0, 100), xticks=range(0, 101, 25))
+    axes.set_xticks(ticks := range(0, 101, 25), [f"{tick}%" for tick in ticks])
+    axes.set_xlim(0, 100)
     _strata_axis(axes, cohort, shown)
 
 
@@ -160,6 +161,7 @@ def _missing(cohort: Cohort, axes: "Axes", variables: list[Variable]) -> None:
     names = [short(cohort.heading(at)) for at in shown]
     axes.set_xticks(range(len(shown)), names, rotation=30, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(variables)), [short(variable.name) for variable in variables])
+    axes.set_title("Missing, in percent of each column's rows", loc="left", fontsize=9)
     axes.grid(False)
 
 
@@ -168,22 +170,27 @@ def _differences(cohort: Cohort, axes: "Axes", variables: list[Variable]) -> Non
     variables = sorted(
         variables, key=lambda one: -np.nan_to_num(largest_difference(cohort, one, kinds[0])[0])
     )
-    rows, has_bounds = np.arange(len(variables)), False
+    rows, has_bounds, has_rough = np.arange(len(variables)), False, False
     for kind in kinds:
         found = [largest_difference(cohort, variable, kind) for variable in variables]
         values = np.array([value for value, _ in found])
         at_least = np.array([sign == AT_LEAST for _, sign in found]) | (values > _WIDEST_DIFFERENCE)
-        has_bounds |= bool(at_least.any())
+        rough = np.array([sign == ABOUT for _, sign in found]) & ~at_least & ~np.isnan(values)
+        exact = ~(at_least | rough)
+        has_bounds, has_rough = has_bounds or at_least.any(), has_rough or rough.any()
         values, colour = np.minimum(values, _WIDEST_DIFFERENCE), _OF_KIND[kind]
         label = f"between groups of {short(cohort.by or '')}" if kind == GROUP else "between sites"
-        axes.plot(values[~at_least], rows[~at_least], "o", color=colour, label=label, clip_on=False)
+        axes.plot(values[exact], rows[exact], "o", color=colour, label=label, clip_on=False)
+        axes.plot(values[rough], rows[rough], "o", color=colour, mfc="none", clip_on=False)
         axes.plot(values[at_least], rows[at_least], ">", color=colour)
     if has_bounds:
         axes.plot([], [], ">", color="grey", label="at least")
+    if has_rough:
+        axes.plot([], [], "o", color="grey", mfc="none", label="approximate")
     axes.axvline(0.1, color="grey", linestyle="--", linewidth=1)
     axes.set_yticks(rows, [short(variable.name) for variable in variables])
     axes.set(xlabel="standardized difference", xlim=(0, None), ylim=(len(rows) - 0.5, -0.5))
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
 
 
 def _strata_axis(axes: "Axes", cohort: Cohort, shown: list[int]) -> None:

@@ -94,8 +94,9 @@ def _figure(panels: Mapping[str, list[Interval]], pooled: Coefficients) -> list[
 
     remarks = [
         "A square is a site's own estimate, and its size the site's weight. A site has no "
-        "estimate if the term does not vary or separates the outcomes there, or if the estimate "
-        "would tell of too few people. The summary then lacks that site; the pooled rows do not."
+        "estimate if its rows are too few, if the term does not vary or separates the outcomes "
+        "there, or if the estimate would tell of too few people. The summary then lacks that "
+        "site; the pooled rows do not."
     ]
     remarks += [f"These are the first {len(titles)} terms."] * (len(titles) < len(panels))
     inches = 5.4 * across, down * (1 + ROW_INCHES * lines)

@@ -25,7 +25,7 @@ from fedlab.workloads.glm.design import Design
 from fedlab.workloads.glm.experiment import RegressionExperiment
 from fedlab.workloads.glm.newton import Newton, Sums, aliased
 
-from ..tabular.half import TabularServer
+from ..tabular.half import Arrays, TabularServer
 from .coefficients import Coefficients
 from .forest import site_findings
 from .levels import check_compared_text, joint_levels
@@ -137,10 +137,15 @@ class RegressionServer(TabularServer[R]):
             findings += site_findings(found, by_site, np.flatnonzero(comparable))
         return findings
 
+    def with_unlabelled(self, totals: Arrays) -> Arrays:
+        """Rows that miss `data.label` go as their file is read. Only a simulation counts them."""
+        unread = self.censuses[0].get("profile", {}).get("left_out", {})
+        return totals | {"left_out": np.array(totals["left_out"] + unread.get("no label", 0))}
+
     def _begin(self, federation: Federation) -> Tree:
         likelihood, size = self.experiment.likelihood, len(self.design)
         shapes = {"rows": [], "left_out": [], "hidden": [], "columns": [size], "outcomes": [2]}
-        totals = self.sum(federation, "totals", shapes)
+        totals = self.with_unlabelled(self.sum(federation, "totals", shapes))
         self._check_rows(totals, federation)
         # With an intercept the columns are centred, which changes only the intercept.
         centre, start = totals["columns"] / totals["rows"], np.zeros(size)

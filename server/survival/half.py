@@ -84,7 +84,7 @@ class SurvivalServer(RegressionServer[SurvivalExperiment]):
         times, size = self._grid(federation), max(len(self._groups), 1)
         shapes = {"counts": [2, size, len(times)], "excess": [size], "covariance": [size, size]}
         shapes |= {name: [] for name in ("batched", "rounded", "left_out", "hidden")}
-        total = self.sum(federation, "counts", shapes, times)
+        total = self.with_unlabelled(self.sum(federation, "counts", shapes, times))
         if not (used := total["counts"].any((0, 1))).any():
             raise InputError("every row misses survival.time, survival.event or survival.by.")
         return total | {"counts": total["counts"][..., used], "times": times[used]}

@@ -1,10 +1,10 @@
 """The settings of `glm`, and those that it shares with Cox regression."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from fedlab.core import Settings, SiteRule
 
@@ -30,6 +30,15 @@ class RegressionSettings(Settings):
 class RegressionExperiment(TabularExperiment):
     rounds: int = Field(100, ge=1)
     """The most Newton steps. The run ends as soon as the fit has converged."""
+
+    @model_validator(mode="after")
+    def _no_rows_go_unused(self) -> Self:
+        if self.source.validation_fraction:
+            raise ValueError(
+                f"{self.workload} has no use for validation rows. Remove data.validation_fraction. "
+                "To score held-out rows, set data.test_fraction."
+            )
+        return self
 
     @property
     def regression(self) -> RegressionSettings:

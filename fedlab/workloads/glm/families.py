@@ -30,6 +30,10 @@ class Likelihood(ABC):
     def totals(self, outcomes: np.ndarray, offset: np.ndarray) -> np.ndarray:
         """The sum of the outcome, and that of what the offset alone would predict."""
 
+    def is_informative(self, outcomes: np.ndarray) -> bool:
+        """Whether these rows alone could give an estimate."""
+        return bool(np.ptp(outcomes))
+
     def intercept(self, outcome: float, baseline: float) -> float:
         """Where to start, from the means of `totals`."""
         raise NotImplementedError

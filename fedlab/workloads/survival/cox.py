@@ -25,6 +25,9 @@ class Cox(Likelihood):
     def weight(self, eta: np.ndarray) -> np.ndarray:
         return np.exp(eta - eta.max(initial=-np.inf))
 
+    def is_informative(self, outcomes: np.ndarray) -> bool:
+        return bool(outcomes[:, 1].any())
+
     def totals(self, outcomes: np.ndarray, offset: np.ndarray) -> np.ndarray:
         return np.array([outcomes[:, 1].sum(), 0])
 

@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy.optimize import linprog
 from sites import NAMES, Sites
 
@@ -12,6 +13,7 @@ import fedlab
 from fedlab import InputError, RunError
 from fedlab.base.codec import leaves
 from fedlab.protocol import wire
+from fedlab.protocol.findings import ResultFigure
 
 QUICK, EXACT = {"describe.figures": False}, {"describe.min_count": 1}
 NUMBERS, LEVELS = ["age", "crp", "tiny", "stamp"], ["stage", "smoker"]
@@ -228,6 +230,22 @@ def test_small_sites_and_groups_get_no_column(run, tmp_path):
     assert sizes[""] == 258 and "rows are left out" in (results.folder / "cohort.md").read_text()
     frame.loc[12:14, "arm"] = None
     assert read(run(written(frame, tmp_path / "d"))).groupby("name").rows.first()["(other)"] == 5
+
+
+def test_a_difference_of_rounded_means_is_drawn_as_approximate(run, tmp_path, monkeypatch):
+    drawn = {}
+
+    def keep(finding, folder):
+        drawn[finding.name] = finding
+        return {"files": []}
+
+    monkeypatch.setattr(ResultFigure, "write", keep)
+    results = run(written(patients(), tmp_path / "d"), "describe.figures=true")
+    table = read(results)
+    rough = table[table.note.str.contains("smd approximate")].smd.unique()
+    drawn["differences"].draw(figure := Figure())
+    hollow = [line.get_xdata() for line in figure.axes[0].lines if line.get_mfc() == "none"]
+    assert len(rough) and sorted(np.concatenate(hollow)) == pytest.approx(sorted(rough))
 
 
 def test_odd_columns_and_names_come_out_as_text_in_every_form(run, tmp_path, capsys):

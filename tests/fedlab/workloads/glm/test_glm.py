@@ -198,6 +198,19 @@ def test_what_cannot_be_fitted_is_named(fit, formula, rows, message):
         fit(TROUBLED[:rows], glm(formula))
 
 
+def test_rows_that_miss_the_label_count_as_left_out(fit):
+    rows = ROWS.assign(ill=ROWS.ill.mask(ROWS.index < 7), age=ROWS.age.mask(ROWS.index > 355))
+    metrics = fit(rows, glm("ill ~ age"), "data.label=ill").metrics
+    assert (metrics["rows"], metrics["rows_left_out"]) == (349, 11)
+    curves = {"workload": "survival", "survival": {"time": "days", "event": "ill"}}
+    assert fit(rows, curves, "data.label=ill").metrics["rows_left_out"] == 7
+
+
+def test_no_rows_are_set_aside_for_nothing(fit):
+    with pytest.raises(InputError, match="no use for validation rows"):
+        fit(ROWS, glm("ill ~ age"), "data.validation_fraction=0.2")
+
+
 def test_an_offset_must_be_a_logarithm(fit):
     with pytest.raises(InputError, match=re.escape("write offset(log(")):
         fit(ROWS, glm("falls ~ age + offset(days)", "poisson"))

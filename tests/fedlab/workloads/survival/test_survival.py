@@ -104,6 +104,15 @@ def test_one_file_is_one_stratum(tmp_path, no_figures):
     assert not (results.folder / "site_estimates.csv").exists()
 
 
+def test_a_site_without_censored_rows_has_an_estimate_of_its_own(fit):
+    rows = ROWS.assign(died=ROWS.died.mask(ROWS.hospital == "east", 1))
+    rows = rows.assign(died=rows.died.mask(rows.hospital == "west", 0))
+    found = table(fit(rows, survival(formula="age")), "site_estimates").set_index("site")
+    wanted = cox(rows[rows.hospital == "east"], "days", "died", "age")
+    assert found.estimate["east"] == pytest.approx(wanted.params_["age"], abs=1e-7)
+    assert "west" not in found.index
+
+
 def test_a_step_rounds_times_up_and_curves_need_no_formula(fit):
     results = fit(ROWS, survival(event="I(died == 1)", by="site", step=30.0))
     east = ROWS[ROWS.hospital == "east"]
