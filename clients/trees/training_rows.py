@@ -44,8 +44,8 @@ class TrainingRows:
     def _follow(self, columns: list[int], bits: bytes) -> None:
         """Carry out the splits that are new. After a restart, that is all of them."""
         splits = [node for node, column in enumerate(columns) if column != LEAF]
-        masks = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
-        masks = masks.reshape(len(columns), 8 * self._bins.mask_bytes)
+        packed = np.frombuffer(bits, np.uint8).reshape(len(columns), self._bins.mask_bytes)
+        masks = np.unpackbits(packed, axis=1, bitorder="little")
         for node in splits[len(self._nodes) // 2 :]:
             rows, column, goes_left = self._nodes[node], columns[node], masks[node]
             if self._least > 1:
