@@ -16,6 +16,7 @@ from fedlab.workloads.glm.experiment import RegressionExperiment
 from fedlab.workloads.glm.expressions import CONDITIONS, SITE, Variable
 from fedlab.workloads.glm.formula import Factor, Term, columns_of, term_name
 from fedlab.workloads.glm.frame import Frame, complete_rows, frame_of, variables_of
+from fedlab.workloads.glm.model import NOT_SCORED
 
 from ..tabular.half import TabularClients, summed
 from .own_fit import Rows, own_fit
@@ -54,8 +55,8 @@ class RegressionClients(TabularClients[R]):
                 "its rows have a level that is too rare for any site to name. Merge levels with "
                 "I(), or take the term out."
             )
-        if self._test.unknown:
-            self.node.note(Shareable("Test rows with a level that the fit lacks are not scored."))
+        if len(self._test.rows) < len(self.data.tables[TEST]):
+            self.node.note(Shareable(NOT_SCORED))
         rows = self._train.rows
         if self.experiment.likelihood.ratio and (np.abs(rows.offset) > MAX_OFFSET).any():
             raise SiteRule(

@@ -22,6 +22,7 @@ from .frame import frame_of, variables_of
 
 DESIGN_FILE = "design.json"
 """The `levels`, the `schema` of the columns, and the outcome's `mean` and `scale`."""
+NOT_SCORED = "Test rows with a missing value or an unknown level are not scored."
 
 
 def outcome_schema(experiment: GlmExperiment, mean: float, scale: float) -> Schema:
@@ -91,5 +92,5 @@ class GlmPredictor(Predictor[GlmExperiment]):
         variables = variables_of(table, columns_of(experiment.factors), fitted.schema.columns)
         found = fitted.scored(variables, table.people)
         if len(found.targets) < len(table):
-            node.note(Shareable("Rows with a missing value or an unknown level are not scored."))
+            node.note(Shareable(NOT_SCORED))
         return found

@@ -256,6 +256,13 @@ def test_held_out_rows_are_scored_and_not_fitted(fit):
     assert results.metrics["test_auroc"] == pytest.approx(roc_auc_score(test.ill, risk), abs=2e-3)
 
 
+def test_the_run_says_if_held_out_rows_cannot_be_scored(fit):
+    held_out = glm("ill ~ age"), "data.test_fraction=0.3"
+    for rows, is_told in ((ROWS, False), (ROWS.assign(age=ROWS.age.mask(ROWS.index < 40)), True)):
+        page = (fit(rows, *held_out).folder / "report.html").read_text()
+        assert ("are not scored" in page) == is_told
+
+
 def test_the_report_shows_the_table_and_both_figures(tmp_path):
     rows = ROWS.rename(columns={"age": "=<b>$age_$"})  # no formula that Matplotlib could parse
     experiment = glm("ill ~ `=<b>$age_$`") | write_sites(rows, tmp_path / "data")
