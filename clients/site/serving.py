@@ -39,6 +39,7 @@ class Site:
         folder = Path(str(own["state"])) / "runs" / run["id"]
         config = _configuration(own, run, folder)
         _require_same_adaptation(own, folder)
+        _require_same_person(own, folder)
         with _in_turn(folder, run["order"]), only_allowed_code(own):
             # A resumed run reads the data afresh, so that the server notices if it has changed.
             key = dict(own), run["id"], run["order"][0], run["config"]
@@ -85,6 +86,18 @@ def _require_same_adaptation(own: Mapping[str, Any], folder: Path) -> None:
         raise SiteRule(
             "rename, missing, recode or scale in its site.toml has changed since this run began. "
             "Restore them, or start a new run."
+        )
+
+
+def _require_same_person(own: Mapping[str, Any], folder: Path) -> None:
+    """It decides the split, so with another one, rows that have trained would be held out."""
+    stored, person = folder / "person.json", own.get("person")
+    if not stored.exists():
+        write_atomically(stored, json.dumps(person).encode())
+    elif json.loads(stored.read_bytes()) != person:
+        raise SiteRule(
+            "person in its site.toml has changed since this run began, and with it the held-out "
+            "rows. Restore it, or start a new run."
         )
 
 

@@ -18,6 +18,7 @@ from .column_rules import (
     private_levels,
 )
 from .partition import Partitioner
+from .splits import TEST
 from .table import NoColumn, Table
 
 
@@ -86,6 +87,14 @@ def private_inputs(train: Table, node: Node) -> list[str]:
             node.note(Shareable(f"Left out the column '{name}': {why}."))
             found.append(name)
     return found
+
+
+def too_few_held_out(part: int) -> Shareable:
+    split = "test" if part == TEST else "validation"
+    return Shareable(
+        f"It sends no {split} scores, as it holds out fewer people than its min_count. "
+        f"Raise data.{split}_fraction."
+    )
 
 
 def without_trained(test: Table | None, train: Table, node: Node) -> Table | None:

@@ -22,7 +22,14 @@ from .assignment import (
     known_owners,
     natural_owners,
 )
-from .at_site import private_inputs, said_by_site, site_client, vet_label, without_trained
+from .at_site import (
+    private_inputs,
+    said_by_site,
+    site_client,
+    too_few_held_out,
+    vet_label,
+    without_trained,
+)
 from .augment import crop_and_flip
 from .census import MAX_CATEGORIES, agree_on_schema, take_census
 from .column_rules import with_private_columns
@@ -205,6 +212,8 @@ class TableSource(LimitedSource):
             only_tests = part == splits.TRAIN and name in map(str, self.test_clients or ())
             if table.headcount() < rules.min_count and not only_tests:
                 data.keep(part, np.zeros(len(table), bool))
+                if len(table):
+                    node.note(too_few_held_out(part))
         return data
 
     def _partition(

@@ -98,8 +98,10 @@ class SiteSettings(_Settings):
     scale: Any = {}
 
     @model_validator(mode="after")
-    def _adapts(self) -> Self:
+    def _fits_together(self) -> Self:
         self.adaptation()
+        if self.epsilon_scope == "total" and self.max_epsilon is None:
+            raise ValueError('epsilon_scope="total" needs max_epsilon.')
         return self
 
     def column_rules(self, rules: Adaptation) -> dict[str, Any]:
@@ -146,9 +148,8 @@ class Kit:
         except ValidationError as error:
             first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
             key = "".join(map(str, first["loc"][:1]))
-            problem = f"{key}: " * bool(key) + first["msg"].removeprefix("Value error, ").rstrip(
-                "."
-            )
+            text = first["msg"].removeprefix("Value error, ").rstrip(".")
+            problem = f"{key}: {text}" if key else text
             if first["type"] == "extra_forbidden":
                 problem = f"unknown key '{first['loc'][0]}'. Use {', '.join(model.model_fields)}"
         except (OSError, ValueError) as error:
@@ -271,8 +272,6 @@ class SiteKit(Kit):
         if rules := settings.adaptation():
             given |= {NODE_KEY: rules.model_dump_json(), **settings.column_rules(rules)}
         if settings.epsilon_scope == "total":
-            if settings.max_epsilon is None:
-                raise InputError(f'{self.path}/site.toml: epsilon_scope="total" needs max_epsilon.')
             given["ledger"] = str(self.path / "ledger.json")  # not in state, which may be wiped
         for key in given.keys() & {"attributes", "known", "secret_file"}:
             given[key] = str(self.path / Path(given[key]).expanduser())

@@ -194,10 +194,7 @@ def _remarks(
         if len(labels) <= MAX_LISTED_LABELS:
             remarks[-1] += f" {NAME}.csv has each one's AUROC, slope and intercept."
     if total.get(POOLING) and MEAN + "accuracy" in total:
-        remarks.append(
-            "A site with a min_count pools neighbouring scores. If it has fewer errors than that, "
-            "or fewer correct rows, it rounds their number."
-        )
+        remarks.append("A site with a min_count pools neighbouring scores.")
     if len(labels) == 1 and _sites(total, "outcomes") < _sites(total, "scores"):
         remarks.append("Sensitivity and specificity are left out: a site has a small cell.")
     if count := round(float(total.get(WITHHELD + "scores", 0))):

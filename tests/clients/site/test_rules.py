@@ -224,6 +224,33 @@ def test_an_error_leaves_with_only_the_words_of_the_source_code():
     assert text.startswith("…: the cell '…' is not a number. Correct it. (the site keeps")
 
 
+def test_a_site_that_names_its_person_during_a_run_scores_no_rows_that_have_trained(sites, frame):
+    def name_person(sites, name, request):
+        sites.configure(name, person='"patient id"')
+        return [sites.answer(name, request)]
+
+    for name in NAMES:
+        frame.to_csv(sites.data / f"{name}.csv", index=False)
+    sites.faults["east", 2] = name_person
+    data = {"path": str(sites.data), "label": "y", "ignore": "Patient ID"}
+    scored = sites.run({"data": data, "rounds": 3}).summary["scored"]
+    assert scored["counted"] == 2 and "person in its site.toml has" in scored["missing"]["east"]
+
+
+def test_a_run_in_which_no_site_may_score_says_why(sites, tmp_path):
+    kits = Sites(tmp_path / "new", as_written=True)
+    data = {"path": str(kits.data), "label": "outcome", "test_fraction": 0.04}
+    results = kits.run({"data": data, "rounds": 1})
+    assert "test_accuracy" not in results.metrics
+    assert sum("It sends no test scores" in note for note in results.summary["notes"]) == 3
+
+
+def test_a_total_without_a_limit_is_refused_before_any_run(sites):
+    sites.configure("east", epsilon_scope='"total"')
+    with pytest.raises(InputError, match=r'site\.toml: epsilon_scope="total" needs max_epsilon'):
+        _ = sites.kits["east"].settings
+
+
 def test_a_site_with_rules_on_columns_refuses_a_run_that_reads_no_table(sites):
     sites.configure("east", never='["u"]')
     with pytest.raises(InputError, match=r"site 'east': .* this run does not read a table"):
