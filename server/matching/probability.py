@@ -33,7 +33,7 @@ class Calibration(NamedTuple):
 
 CALIBRATIONS = {
     "secure": Calibration(2.76, 5.18, -4.32),
-    "refined": Calibration(2.31, 5.97, -4.85),
+    "refined": Calibration(2.37, 6.06, -5.06),
 }
 
 
