@@ -186,8 +186,9 @@ class RegressionServer(TabularServer[R]):
             raise NoEstimate(f"'{outcome}' is the same in every row, so there is nothing to fit.")
         slopes = size - self.design.formula.has_intercept
         if events is not None and events < EVENTS_PER_COEFFICIENT * slopes:
+            rarer = "event" if events == totals["outcomes"][0] else "non-event"
             federation.note(
-                f"Warning: {counted(int(events), 'event')} are few for "
+                f"Warning: {counted(int(events), rarer)} are few for "
                 f"{counted(slopes, 'coefficient')}. With under {EVENTS_PER_COEFFICIENT} for each, "
                 "estimates tend to be too large."
             )

@@ -28,6 +28,8 @@ def curve_findings(
         group: kaplan_meier(total["times"], events[at], censored[at])
         for at, group in enumerate(groups or ["all"])
     }
+    if total["batched"]:
+        curves = {group: curve.open_ended() for group, curve in curves.items()}
     rows, left_out = int(total["counts"].sum()), int(total["left_out"])
     metrics: Metrics = {"rows": rows, "rows_left_out": left_out, "events": int(events.sum())}
     tests = {"log_rank": log_rank(*log_rank_sums(events, censored))}
@@ -42,10 +44,12 @@ def curve_findings(
         grid_remarks.append(
             f"To keep their thresholds, {counted(sites, 'site')} moved each event or censoring "
             "to the mean time of a small batch. The curves, medians, numbers at risk and the "
-            "pooled log-rank test are therefore approximate. The stratified test is exact."
+            "pooled log-rank test are therefore approximate."
         )
     elif total["rounded"]:
-        grid_remarks.append("Times are rounded up to a grid, except in the stratified test.")
+        grid_remarks.append("Times are rounded up to a grid.")
+    if grid_remarks and "stratified_log_rank" in passed:
+        grid_remarks[0] += " The stratified test is exact."
     remarks = [rows_used(rows, total), *grid_remarks]
     # Of approximate and exact, the figure names the exact test.
     named = "stratified_log_rank" if sites and len(passed) > 1 else "log_rank"
@@ -59,7 +63,7 @@ def curve_findings(
         _summary(curves, settings.by or "group", remarks),
     ]
     if passed:
-        findings.append(_test_table(passed, settings.by or ""))
+        findings.append(_test_table(passed, settings.by or "", grid_remarks))
     findings.append(ResultTable("kaplan_meier", "The curves as numbers", _curve_records(curves)))
     return findings, metrics
 
@@ -82,12 +86,14 @@ def _summary(curves: Mapping[str, Curve], heading: str, remarks: list[str]) -> R
     return ResultTable("survival", "Survival", records, cells, remarks, main=True)
 
 
-def _test_table(tests: Mapping[str, tuple[float, int, float]], by: str) -> ResultTable:
+def _test_table(
+    tests: Mapping[str, tuple[float, int, float]], by: str, remarks: list[str]
+) -> ResultTable:
     records, cells = [], [["test", "χ²", "df", "p"]]
     for name, (statistic, freedom, p) in tests.items():
         records.append({"test": _TESTS[name], "chi2": statistic, "df": freedom, "p_value": p})
         cells.append([_TESTS[name], f"{statistic:.2f}", str(freedom), shown_p(p)])
-    return ResultTable("log_rank", f"Log-rank test of {by}", records, cells)
+    return ResultTable("log_rank", f"Log-rank test of {by}", records, cells, remarks)
 
 
 def _curve_records(curves: Mapping[str, Curve]) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Kaplan-Meier curves and the log-rank test, from counts by group and time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from scipy.stats import chi2, norm
@@ -21,6 +22,12 @@ class Curve:
 
     def at_risk_at(self, times: np.ndarray) -> np.ndarray:
         return np.r_[self.at_risk, 0][np.searchsorted(self.time, times)]
+
+    def open_ended(self) -> Self:
+        """For batched times, whose last batch of events can end a curve that truly goes on: where
+        the curve falls to 0, its interval still reaches as high as before."""
+        before = np.r_[1, self.high[:-1]]
+        return replace(self, high=np.where(self.survival > 0, self.high, before))
 
     def median(self) -> list[float]:
         """With the ends of its interval. NaN stands for one that is not reached."""

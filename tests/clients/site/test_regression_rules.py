@@ -165,3 +165,16 @@ def test_a_fit_waits_for_a_site_that_dropped_out(kits):
     kits.offline.clear()
     found = table(kits.resume("deadline_seconds=60"))
     np.testing.assert_allclose(found, table(simulated(kits, GLM)), 1e-9, 1e-12)
+
+
+def test_a_curve_that_only_its_last_batch_ends_keeps_the_upper_end_of_its_interval(kits):
+    late = ROWS.index >= 585  # at each site five events, whose mean is after that of the censored
+    rows = ROWS.assign(days=np.where(late, 1000, ROWS.index + 1), died=late * 1)
+    rows.loc[570:572, "days"] = 2000  # one at each site outlives them
+    results = run(
+        kits, {"workload": "survival", "survival": {"time": "days", "event": "died"}}, rows=rows
+    )
+    last = table(results, "kaplan_meier").iloc[-1]
+    true = KaplanMeierFitter().fit(rows.days, rows.died).survival_function_.iloc[-1, 0]
+    assert last.survival == 0 < true < last.ci_high
+    assert np.isnan(table(results, "survival").median_high).all()

@@ -238,6 +238,12 @@ def test_doubtful_intervals_get_a_warning(fit, formula, family, warning):
     assert warning in " ".join(fit(ROWS, glm(formula, family)).summary["notes"])
 
 
+@pytest.mark.parametrize(("condition", "rarer"), [("<", "9 events"), (">=", "9 non-events")])
+def test_a_warning_of_few_events_names_the_rarer_outcome(fit, condition, rarer):
+    results = fit(ROWS.assign(rank=ROWS.index), glm(f"I(rank {condition} 9) ~ age"))
+    assert f"{rarer} are few" in (results.folder / "report.html").read_text()
+
+
 def test_text_is_one_level_however_each_site_spells_it(tmp_path, no_figures):
     east = ROWS.hospital == "east"
     answers = np.where(east, np.where(ROWS.ill, "Y", "N"), np.where(ROWS.ill, "yes", "no"))

@@ -122,6 +122,12 @@ def test_a_step_rounds_times_up_and_curves_need_no_formula(fit):
     assert results.summary["rounds"] == 1 and "stratified_log_rank_p" not in results.metrics
 
 
+@pytest.mark.parametrize("by", ["sex", "site"])
+def test_the_log_rank_table_says_which_test_has_rounded_times(fit, by):
+    text = (fit(ROWS, survival(by=by, step=30)).folder / "log_rank.md").read_text()
+    assert "rounded up" in text and ("stratified test is exact" in text) == (by == "sex")
+
+
 def test_a_row_that_misses_a_term_stays_in_the_curves(fit):
     rows = ROWS.assign(age=ROWS.age.mask(ROWS.index < 7), days=ROWS.days.mask(ROWS.index > 356))
     found = fit(rows, survival(formula="age")).metrics
