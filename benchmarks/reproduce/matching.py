@@ -19,7 +19,7 @@ from typing import Any
 import networkx as nx
 import numpy as np
 from _common import data_file, header, mean, over_seeds, row, spread
-from _graphs import public, shuffled
+from _graphs import PUBLIC, public, shuffled
 
 import fedlab
 from fedlab.clients.matching.formats import read_graph
@@ -27,19 +27,9 @@ from fedlab.clients.matching.graph import Graph
 from fedlab.clients.matching.orbits import exact_orbits
 from fedlab.clients.matching.sampler import sampled_orbits
 
-PAIRS = {
-    "yeast 0 and 5": "yeast yeast0 yeast5",
-    "yeast 0 and 15": "yeast yeast0 yeast15",
-    "yeast 0 and 25": "yeast yeast0 yeast25",
-    "arenas5": "arenas5 g1 g2",
-    "Douban": "douban offline online",
-    "ACM-DBLP": "acm-dblp g1 g2",
-    "ACM-DBLP with attributes": "acm-dblp g1 g2",
-}
-
 
 def experiment(title: str) -> dict[str, Any] | None:
-    name, *stems = PAIRS[title].split()
+    name, *stems = PUBLIC[title].split()
     if not (folder := data_file(f"graphs/{name}")):
         return None
     tables = [folder / f"{stem}.attrs.tsv" for stem in stems if "attributes" in title]
@@ -52,7 +42,7 @@ def accuracy() -> None:
     titles = "features", "refined", "best round", "hits_at_10", "match_accuracy", "edge_recovery"
     header("Pair", *titles, "chance")
     with tempfile.TemporaryDirectory() as folder:
-        settings = {title: experiment(title) for title in PAIRS}
+        settings = {title: experiment(title) for title in PUBLIC}
         for title, own in (settings | {"yeast 0, rewired": rewired(Path(folder))}).items():
             if own:
                 runs = over_seeds(own, seeds=[0])
