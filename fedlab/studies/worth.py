@@ -140,7 +140,9 @@ def compare(
         return leave_sites_out(experiment, overrides, seeds, out, jobs, quiet)
     given: Any = load_experiment(experiment, overrides)
     if not (given.own_model or (isinstance(given, SupervisedExperiment) and _is_plain(given))):
-        raise InputError(f"compare needs a supervised experiment or trees, not {given.workload}.")
+        refusal = f"compare needs a supervised experiment or trees, not {given.workload}."
+        hint = " To validate it at each site, add --leave-one-site-out." * bool(given.table_model)
+        raise InputError(refusal + hint)
     if given.population < 2:
         raise InputError("compare needs at least two clients. Raise clients.count.")
     metric = _checked_metric(given, metric)

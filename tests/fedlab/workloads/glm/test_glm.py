@@ -276,3 +276,8 @@ def test_the_report_shows_the_table_and_both_figures(tmp_path):
     page = (results.folder / "report.html").read_text()
     assert page.count("data:image/png") == 2 and "odds ratio (95% CI)" in page
     assert "<b>$age" not in page and "360 rows used, and 0 left out" in page
+
+
+def test_compare_says_how_a_regression_is_validated():
+    with pytest.raises(InputError, match="add --leave-one-site-out"):
+        fedlab.compare(glm("ill ~ age"))
