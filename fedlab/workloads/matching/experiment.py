@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import combinations
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -41,8 +41,8 @@ class Matching(Settings):
     """Pairs that are known to match, in a table like `truth`. A real site names its own keys."""
     repeats: int = Field(1, ge=1, le=2)
     """With 2, a second run gives each match a probability, at twice the cost."""
-    mode: Literal["auto", "secure", "refined", "features"] = "auto"
-    """Only `secure` hides the edges. `auto` is that on real sites if it fits, or else `refined`."""
+    mode: Literal["auto", "secure", "refined", "features"] = "refined"
+    """Only `secure` hides the edges. Real sites default to `auto`: `secure` there, if it fits."""
     header: bool | None = None
     """Whether the edge lists start with column names. By default it is detected."""
     attributes: list[FilePath] = Field(default_factory=list)
@@ -141,6 +141,10 @@ class MatchingExperiment(Experiment):
     @property
     def population(self) -> int:
         return len(self.matching.graphs) or self.clients.count or 2
+
+    def changes_on_sites(self) -> dict[str, Any]:
+        """Whether the secure mode fits is known only once the sites have given their sizes."""
+        return {} if "mode" in self.matching.model_fields_set else {"matching.mode": "auto"}
 
     def pairs(self) -> list[tuple[int, int]]:
         return list(combinations(range(self.population), 2))

@@ -8,11 +8,14 @@ from sites import NAMES
 
 import fedlab
 from fedlab.base.codec import pack
+from fedlab.deploy.fitting import fit_to_sites
 from fedlab.protocol import wire
+from fedlab.protocol.config import load_experiment
 from fedlab.server.matching.secure import rounds
 from fedlab.workloads.matching.secure import plan
 
-EXPERIMENT = {"workload": "graph-matching", "rounds": 4, "clients": {"count": 3}}
+WRITTEN = {"workload": "graph-matching", "rounds": 4, "clients": {"count": 3}}
+EXPERIMENT = WRITTEN | {"matching": {"mode": "auto"}}
 
 
 @pytest.fixture
@@ -38,8 +41,16 @@ def calls(sites, name, step=None):
     return [c for body in bodies for c in body.get("calls", ()) if step in (None, c["step"])]
 
 
+@pytest.mark.parametrize("source", [WRITTEN, "graph-matching"])
+@pytest.mark.parametrize("mode", [None, "refined", "features", "secure"])
+def test_only_a_mode_that_is_not_set_changes_on_sites(source, mode):
+    given = (f"matching.mode={mode}",) if mode else ()
+    assert load_experiment(source, given).matching.mode == (mode or "refined")
+    assert load_experiment(source, fit_to_sites(source, given, 3)).matching.mode == (mode or "auto")
+
+
 def test_it_is_the_default_and_nothing_in_it_is_seeded(holders):
-    results = holders.run(EXPERIMENT)
+    results = holders.run(WRITTEN, *fit_to_sites(WRITTEN, (), 3))
     assert results.summary["data"]["facts"]["Mode"].startswith("secure")
     assert sum(is_true(*row) for row in joined(holders)) > 48
     assert not {"features", "refine"} & {call["step"] for call in calls(holders, "east")}
