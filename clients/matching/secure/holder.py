@@ -114,11 +114,12 @@ class Holder:
     def agreement_tags(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """For each slot of the first run, a tag of the slot that its node has in the second.
 
-        The two holders' tags are equal where the second run made the same pair.
+        The two holders' tags are equal where the second run made the same pair. The key is of the
+        last pass, so that a round that is played again repeats no tag.
         """
         slots = np.full(len(self._profile.features), -1 - self._link.side)
         slots[second] = np.arange(len(second))
-        key = self._link.common.of("agreement")
+        key = self._link.common.of("agreement", self.memory.header)
         tags = (key.of(*both).secret[:8] for both in enumerate(slots[first].tolist()))
         return np.frombuffer(b"".join(tags), np.uint64)
 

@@ -31,8 +31,11 @@ class ServerPass:
         _subtract_from_powers(shares, z)
         return [{"shares": seed.secret}, {"shares": shares}]
 
-    def queries(self, answers: list[Tree]) -> list[Tree]:
-        """Step 2 ends with each sign under a veil. Step 3 asks for the veiled best partners."""
+    def queries(self, answers: list[Tree], opens_round: bool) -> list[Tree]:
+        """Step 2 ends with each sign under a veil. Step 3 asks for the veiled best partners.
+
+        A holder can unveil the signs of its totals, so it gets only those that its prices need.
+        """
         count = self.grid.comparisons()
         for own in answers:
             _require(is_array(own["tags"], np.uint32, count, TAGS), "tags")
@@ -45,10 +48,8 @@ class ServerPass:
         for words, partners in zip(flipped, signs.partners, strict=True):
             bits = np.uint64(1) << (partners % 64).astype(np.uint64)
             words[np.arange(len(words)), partners // 64] ^= bits
-        return [
-            {"queries": seed, "above": signs.above[0]},
-            {"queries": flipped, "above": signs.above[1]},
-        ]
+        above = signs.above if opens_round else (None, None)
+        return [{"queries": seed, "above": above[0]}, {"queries": flipped, "above": above[1]}]
 
     def slots(self, answers: list[Tree]) -> list[np.ndarray]:
         """Step 3: the places of the rows and columns that chose each other, in a random order."""

@@ -104,7 +104,10 @@ class SecureRounds:
             more = [index for index in answers if piece < len(passes[index].grid.pieces())]
             answers = self._ask("more_scores", {index: shares.pop(index) for index in more}, relay)
         tags = self._ask("compare", shares, relay)
-        queries = {index: one.queries(tags.pop(index)) for index, one in passes.items()}
+        queries = {
+            index: one.queries(tags.pop(index), opens_round=headers[index]["number"][-1] == 0)
+            for index, one in passes.items()
+        }
         for index, tokens in self._ask("choose", queries, relay).items():
             state["passes"][index].append(headers[index] | {"slots": passes[index].slots(tokens)})
 

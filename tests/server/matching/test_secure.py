@@ -83,6 +83,14 @@ def test_the_table_has_what_the_metrics_count_and_no_message_a_name_or_key(run, 
         assert not any(key in everything for key in (state["seed"], *state["links"].values()))
 
 
+def test_a_holder_gets_the_signs_of_its_totals_once_a_round(run, two, messages):
+    run(two, SECURE, "rounds=2")
+    calls = [call for sent, _ in messages for call in (sent["body"] or {}).get("calls", ())]
+    for party in range(2):
+        asked = [c["each"][party][0] for c in calls if c["step"] == "choose" and party in c["each"]]
+        assert sum(own["above"] is not None for own in asked) == 2 < len(asked)
+
+
 def test_pieces_bound_the_messages_and_need_no_cache(run, two, messages, monkeypatch):
     monkeypatch.setattr(layout, "PIECE_PAIRS", 5000)
     cached = run(two, SECURE)

@@ -41,7 +41,7 @@ class OnePass:
             self.scores.append(self.ask("more_scores", self.shares[-1]))
             self.shares.append(server.shares(piece, self.scores[-1]))
         self.tags = self.ask("compare", self.shares[-1])
-        self.queries = server.queries(self.tags)
+        self.queries = server.queries(self.tags, opens_round=place == 0)
         self.tokens = self.ask("choose", self.queries)
         self.slots = server.slots(self.tokens)
 
@@ -197,6 +197,14 @@ def test_two_passes_on_one_input_share_no_mask():
         assert (first.mix(side) == second.mix(side)).sum() < 10
         assert not np.isin(*(done.tokens[side]["tokens"][0] for done in runs)).any()
         assert np.isin(*(done.tags[side]["tags"] for done in runs)).sum() < 10
+
+
+def test_a_round_that_is_played_again_repeats_no_tag_of_agreement():
+    first, second = np.arange(9), np.arange(6)
+    runs = [OnePass(random_profiles(9, 9), number=number) for number in (1, 2)]
+    (a, b), (again, _) = ([h.agreement_tags(first, second) for h in r.holders] for r in runs)
+    assert (a == b).tolist() == [True] * 6 + [False] * 3
+    assert not np.isin(a, again).any()
 
 
 def test_a_holder_answers_each_message_of_a_pass_once():
