@@ -27,7 +27,10 @@ _COMMA = re.compile(r"[-+]?(\d{1,3}([. ']\d{3})+|\d+)(,\d+)?(e-\d+|e\+?\d\d?)?")
 
 
 def read_attributes(
-    path: Path, known: set[str], notes: list[str] | None = None
+    path: Path,
+    known: set[str],
+    notes: list[str] | None = None,
+    node_titles: Collection[str] = _KEY_TITLES,
 ) -> tuple[list[str], Attributes]:
     """The nodes that a table lists, and its columns. `known` are the graph's nodes."""
     notes = [] if notes is None else notes
@@ -36,7 +39,7 @@ def read_attributes(
     titles, body = rows[top].cells, rows[top + 1 :]
     if titles[0] in known or len(titles) < 2 or not body:
         raise InputError(f"{path} needs a header, such as node,age,city, and a row for each node.")
-    key = _key_column(titles, body, known)
+    key = _key_column(titles, body, known, node_titles)
     if key is None:
         raise InputError(f"{path} names no node of its graph. Put the names in its first column.")
     if top:
@@ -167,9 +170,11 @@ def _column(body: list[Row], place: int) -> list[str]:
     return whole_names(["".join(cells[place : place + 1]) for _, cells in body])
 
 
-def _key_column(titles: list[str], body: list[Row], known: set[str]) -> int | None:
+def _key_column(
+    titles: list[str], body: list[Row], known: set[str], node_titles: Collection[str]
+) -> int | None:
     """The first column that holds nodes; but one called `node` or so goes before the others."""
-    places = sorted(range(len(titles)), key=lambda p: titles[p].casefold() not in _KEY_TITLES)
+    places = sorted(range(len(titles)), key=lambda p: titles[p].casefold() not in node_titles)
     for place in places:
         names = set(_column(body, place))
         if 2 * len(names & known) >= min(len(body), len(known)):

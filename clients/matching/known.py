@@ -1,5 +1,6 @@
 """Pairs that are known before the run: from a table in simulation, and by keys at real sites."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -10,7 +11,11 @@ from fedlab.core import InputError
 
 from .attributes import read_attributes, select
 from .graph import Graph
+from .rows import whole_names
 from .scoring import read_truth
+
+_NO_KEY = re.compile(r"\W*|none|unknown|missing")
+"""Two sites that each wrote one of these once would get a false pair, and be sure of it."""
 
 
 def read_known(
@@ -40,17 +45,20 @@ def known_pairs(table: np.ndarray, a: int, b: int) -> np.ndarray:
 def read_keys(path: Path, graph: Graph, notes: list[str]) -> dict[bytes, int]:
     """A site's node for each key, such as an e-mail address, that other sites may have too."""
     row_of = {name: row for row, name in enumerate(graph.names)}
-    _, columns = read_attributes(path, set(row_of), notes)
+    # Here a column called `id` or `name` may well be the key, with numbers that nodes have too.
+    _, columns = read_attributes(path, set(row_of), notes, node_titles=("node", "node_id"))
     if len(columns) != 1:
         raise InputError(f"{path} needs two columns: a node's name, and its key.")
-    (keys,) = select(columns, None, path).values()
+    (cells,) = select(columns, None, path).values()
+    given = {name: cell for name, cell in cells.items() if not _NO_KEY.fullmatch(cell)}
+    keys = dict(
+        zip(given, map(intersection.canonical, whole_names([*given.values()])), strict=True)
+    )
+    if not keys:
+        notes.append("no node has a key.")
     users = Counter(keys.values())
     if shared := sum(count for count in users.values() if count > 1):
         notes.append(f"{shared:,} nodes are left out, for sharing a key with another.")
     if strange := len(keys.keys() - row_of.keys()):
         notes.append(f"{strange:,} names are left out, for not being nodes of the graph.")
-    return {
-        intersection.canonical(key): row_of[name]
-        for name, key in keys.items()
-        if users[key] == 1 and name in row_of
-    }
+    return {key: row_of[name] for name, key in keys.items() if users[key] == 1 and name in row_of}

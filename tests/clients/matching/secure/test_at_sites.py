@@ -145,6 +145,8 @@ def test_keys_that_cannot_give_a_pair_are_reported(holders):
         holders.run(EXPERIMENT, "matching.known=absent.csv")
     give_keys(holders, west=range(5, 10))
     assert "no pair is known" in str(holders.run(EXPERIMENT, "rounds=1").summary["notes"])
+    (holders.kits["west"].path / "keys.csv").write_text("node,mail\nwest-1,\n")
+    assert holders.run(EXPERIMENT, "rounds=1").metrics["known_pairs"] == 0
     (holders.kits["west"].path / "keys.csv").write_text("node,mail,phone\nwest-1,a,b\n")
     with pytest.raises(fedlab.InputError, match="needs two columns"):
         holders.run(EXPERIMENT)
