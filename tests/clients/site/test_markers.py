@@ -4,6 +4,7 @@ The sites have their kits as `fedlab deploy init` writes them. The test searches
 reply, and every file that the server writes.
 """
 
+import pickle
 import re
 
 import networkx as nx
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from scipy.sparse import csr_matrix
 from sites import NAMES, Sites
 from tiny_models import text_experiment, tiny
 
@@ -129,6 +131,50 @@ def survival(sites):
     return labelled(sites) | {"survival": times}
 
 
+def in_folder(sites, files):
+    """Formats that hold only numbers. The names of their files carry the marker."""
+    (folder := sites.data / MARK).mkdir()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    sites.configs = {name: {"data": str(folder)} for name in NAMES}
+    return {"data.path": "absent", "clients.count": len(NAMES)}
+
+
+def molecules(sites):
+    graphs = range(60)
+    parts = {
+        "A": [f"{2 * n + 1}, {2 * n + 2}" for n in graphs],
+        "graph_indicator": [n + 1 for n in graphs for _ in range(2)],
+        "graph_labels": [n % 2 for n in graphs],
+    }
+    return in_folder(
+        sites,
+        {f"{MARK}_{part}.txt": "\n".join(map(str, own)).encode() for part, own in parts.items()},
+    )
+
+
+def citations(sites):
+    x, y = csr_matrix(np.eye(4)[np.arange(40) % 4]), np.eye(2)[np.arange(40) % 2]
+    graph = {node: [(node + 1) % 40] for node in range(40)}
+    parts = {
+        "allx": x[:30],
+        "tx": x[30:],
+        "y": y[:20],
+        "ally": y[:30],
+        "ty": y[30:],
+        "graph": graph,
+    }
+    files = {f"ind.{MARK}.{part}": pickle.dumps(own, 3) for part, own in parts.items()}
+    test = "\n".join(map(str, range(30, 40))).encode()
+    return in_folder(sites, files | {f"ind.{MARK}.test.index": test})
+
+
+def unread(sites):
+    """These workloads make their own data, and must leave the site's file alone."""
+    table(sites)
+    return {}
+
+
 CASES = [
     ("glm", regression, "data.test_fraction=0.2"),
     ("survival", survival, ""),
@@ -156,10 +202,19 @@ CASES = [
         "learner.epochs=1",
     ),
     ("proteinssa", proteins, "rounds=1 teacher.rounds=1 model.width=8"),
+    ("graph-classification", molecules, "rounds=1 data.class_names=[0,1] data.max_degree=2"),
+    ("node-classification", citations, "rounds=1 data.max_nodes=40"),
+    ("dmabo", unread, "rounds=2 problem.name=sampled problem.totals=[0.0]"),
+    (
+        "dag-marl",
+        unread,
+        "rounds=1 clients.count=3 environment.episodes=2 environment.options.steps=6",
+    ),
 ]
+PAPERS = {name: name for name in ("condensation", "proteinssa", "dmabo", "dag-marl")}
+PAPERS |= {"graph-classification": "gin", "node-classification": "gwnn"}
+"""The built-in experiment that has a workload's model."""
 ONLY_SIMULATED = {"flower-app", "linucb"}
-WITHOUT_TEXT = {"dag-marl", "dmabo", "graph-classification", "node-classification"}
-"""Their data is generated, or comes in formats that hold only numbers."""
 
 
 @pytest.fixture
@@ -179,13 +234,13 @@ def markers_at_the_server(sites, error=""):
 
 def test_every_workload_has_a_case():
     covered = {"external-validation", *(workload for workload, _, _ in CASES)}
-    assert {*registry.builtins("workload")} == covered | ONLY_SIMULATED | WITHOUT_TEXT
+    assert {*registry.builtins("workload")} == covered | ONLY_SIMULATED
 
 
 @pytest.mark.parametrize(("workload", "write", "changes"), CASES)
 def test_a_run_finishes_and_no_marker_leaves(kits, workload, write, changes):
     settings = write(kits) | {"workload": workload}
-    papers = [workload] if workload in ("condensation", "proteinssa") else []  # for their models
+    papers = [PAPERS[workload]] if workload in PAPERS else []
     results = kits.run(*papers, settings, *changes.split())
     assert results.status == "finished"
     assert all([*kit.state.glob("runs/*/results/report.html")] for kit in kits.kits.values())
