@@ -14,7 +14,8 @@ from typer.testing import CliRunner
 import fedlab
 from fedlab.cli import app
 from fedlab.core.tasks import Classification
-from fedlab.report import plots, series, tables
+from fedlab.protocol import tables
+from fedlab.report import plots, series
 
 ODD = r"=<b>$\frac$ _a_|50% & #1"
 

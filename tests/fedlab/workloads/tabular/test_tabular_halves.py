@@ -3,11 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sites import NAMES, Sites
+from sites import NAMES
 
 import fedlab
 from fedlab.clients.tabular.half import TabularClients, summed
 from fedlab.core import InputError, RunError
+from fedlab.plugins import registry
 from fedlab.protocol.findings import ResultFigure, ResultTable, write_findings
 from fedlab.protocol.tables import Bold
 from fedlab.secure_aggregation.digits import from_digits, to_digits
@@ -91,9 +92,9 @@ def test_findings_reach_the_files_the_report_and_the_terminal(frame, tmp_path, c
 
 
 @pytest.mark.parametrize("masks", [{}, MASKED])
-def test_a_sum_never_lacks_a_site(tmp_path, masks):
-    sites = Sites(tmp_path)
-    experiment = adding(sites.data, clients={"count": len(NAMES)})
+def test_a_sum_never_lacks_a_site(sites, masks, monkeypatch):
+    monkeypatch.setitem(registry._in_memory, "tests:Adding", Adding)  # a site runs no test file
+    experiment = adding(sites.data, clients={"count": len(NAMES)}) | {"workload": "tests:Adding"}
     sites.faults["north", 1] = lambda sites, name, _: sites.offline.add(name) or []
     with pytest.raises(RunError):
         sites.run(experiment, masks, "deadline_seconds=0.5")
